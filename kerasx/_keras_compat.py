@@ -1,0 +1,253 @@
+"""Every private name of Keras that kerasx relies on.
+
+`tests/test_keras_compat.py` holds Keras to each of them.
+"""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.callbacks.monitor_callback import MonitorCallback
+from keras.src.random import seed_generator
+from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
+from keras.src.utils import io_utils, python_utils
+
+print_message: Callable[[str], None] = io_utils.print_msg
+
+SWAP_EMA_STATE = "_ema_weights_in_model"
+
+
+def shadow(owner: object, name: str, value: object) -> Callable[[], None]:
+    """Replaces an attribute of one instance, unseen by Keras's tracking. Returns the undo."""
+    attributes = vars(owner)
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+
+    def undo() -> None:
+        if attributes.get(name) is value:
+            del attributes[name]
+            attributes.update(previous)
+
+    return undo
+
+
+# The fit loop
+
+
+def start_at_epoch(model: keras.Model, epoch: int | None) -> None:
+    """Overrides `initial_epoch`. Call it in `on_train_begin`; it holds until set to None."""
+    model._initial_epoch = epoch
+
+
+def after_batches(model: keras.Model, hook: Callable[[], None]) -> Callable[[], None]:
+    """Calls `hook` when a loop over batches ends, before its metrics are read. Returns the undo."""
+    read_metrics = model._get_metrics_result_or_logs
+
+    def hooked(logs: Any) -> Any:
+        hook()
+        return read_metrics(logs)
+
+    return shadow(model, "_get_metrics_result_or_logs", hooked)
+
+
+def sync_state(model: keras.Model) -> None:
+    """Hands the variables their values, which JAX's loop keeps to itself within an epoch."""
+    if keras.backend.backend() == "jax":
+        model.state_sync()
+
+
+def build_for_batch(model: keras.Model, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
+def jax_batches_in(execution: Any) -> int:
+    """Counts the batches in what JAX's iterator yields when `steps_per_execution > 1`."""
+    if isinstance(execution, PartialBatchList):
+        return len(execution)
+    return keras.tree.flatten(execution)[0].shape[0]
+
+
+def jax_first_batches(execution: Any, count: int) -> Any:
+    if isinstance(execution, PartialBatchList):
+        return PartialBatchList(execution[:count])
+    return keras.tree.map_structure(lambda stack: stack[:count], execution, none_is_leaf=False)
+
+
+def infer_mode(model: keras.Model, monitor: str) -> str | None:
+    """Whether Keras takes "min" or "max" of a logged value for the best, if it knows."""
+    callback = MonitorCallback(monitor)
+    callback.set_model(model)
+    try:
+        callback._set_monitor_op()
+    except ValueError:
+        return None
+    return "min" if callback.monitor_op is keras.ops.less else "max"
+
+
+def global_seed_state(create: bool = False) -> keras.Variable | None:
+    """The variable behind `keras.random` calls that are given no seed."""
+    if create or global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR):
+        return seed_generator.global_seed_generator().state
+    return None
+
+
+def tf_global_generator() -> Any:
+    """`tf.random.get_global_generator()`, or None in place of creating it."""
+    module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
+    return module and module.global_generator
+
+
+# The length of a PyDataset
+
+
+class EpochJudge(Protocol):
+    """Answers the two questions that Keras's epoch loop asks of a dataset's length."""
+
+    length: int | None
+
+    def take_one_pass(self) -> bool:
+        """Asked as an epoch starts, unless `steps_per_epoch` is given. Is the length enough?"""
+
+    def is_over(self, batches_taken: int) -> bool:
+        """Asked before each execution, and once more after the last."""
+
+
+def judged_length(length: int, new_judge: Callable[[], EpochJudge]) -> int:
+    """A `PyDataset.num_batches` through which the dataset follows Keras's epoch loop.
+
+    Only a `PyDataset` gets `class_weight`, but it is told neither `steps_per_epoch` nor how many of
+    its prefetched batches were trained, and it can't end an epoch. All of that passes through the
+    loop's comparisons with the length, so those are put to a judge, one for each loop.
+    """
+    return _UnshardedLength(length, new_judge)
+
+
+class _UnshardedLength(int):
+    """Lasts through Keras's `(length - shard + shards - 1) // shards`, and no other sum."""
+
+    _new_judge: Callable[[], EpochJudge]
+    _operators: str
+
+    def __new__(cls, value: int, new_judge: Callable[[], EpochJudge], operators: str = "") -> Any:
+        if not isinstance(value, int) or not "-+-".startswith(operators):
+            return value
+        length = super().__new__(cls, value)
+        length._new_judge, length._operators = new_judge, operators
+        return length
+
+    def __sub__(self, other: int) -> int:
+        return _UnshardedLength(int(self) - other, self._new_judge, self._operators + "-")
+
+    def __add__(self, other: int) -> int:
+        return _UnshardedLength(int(self) + other, self._new_judge, self._operators + "+")
+
+    def __floordiv__(self, other: int) -> int:
+        share = int(self) // other
+        return _JudgedLength(share, self._new_judge()) if self._operators == "-+-" else share
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
+class _JudgedLength(int):
+    judge: EpochJudge
+
+    def __new__(cls, value: int, judge: EpochJudge) -> "_JudgedLength":
+        length = super().__new__(cls, value)
+        length.judge = judge
+        return length
+
+    def __gt__(self, other: int) -> bool:
+        # Keras asks `length > 0`. On a no, it reads until the iterator ends.
+        return int(self) > other and (other != 0 or self.judge.take_one_pass())
+
+    def __le__(self, other: int) -> bool:
+        # Keras asks `steps_seen >= length`, and Python puts that to the subclass.
+        return self.judge.is_over(other) if type(other) is int else int(self) <= other
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
+def judge_of(steps: object) -> EpochJudge | None:
+    """The judge behind a callback's `params["steps"]`, if it has one."""
+    return steps.judge if isinstance(steps, _JudgedLength) else None
+
+
+@contextlib.contextmanager
+def planned_short_epoch() -> Iterator[None]:
+    """Silences the warning that comes with an epoch of fewer than `steps_per_epoch` batches."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Your input ran out of data")
+        yield
+
+
+# Layers
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Sequential):
+        # It also tracks a functional copy of itself.
+        return [child for child in layer._layers if child is not layer._functional]
+    return list(layer._layers)
+
+
+def is_graph(layer: keras.Layer) -> bool:
+    """Whether the layers are wired by position, rather than held in attributes."""
+    return isinstance(layer, keras.Sequential | keras.Function)
+
+
+def has_own_build(layer: keras.Layer) -> bool:
+    return not python_utils.is_default(layer.build)
+
+
+def name_scope(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    return layer._open_name_scope()
+
+
+def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
+    """Sets a layer's flag, and not its variables' or its children's."""
+    layer._trainable = trainable
+
+
+# Optimizers
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def own_optimizer_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._variables)
+
+
+def settable_learning_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return [optimizer.inner_optimizer]
+    return list(getattr(optimizer, "optimizers", ()))
+
+
+def unbuild_optimizer(optimizer: keras.Optimizer) -> None:
+    """Drops all that `build` made, so that it can be built for other variables."""
+    for inner in inner_optimizers(optimizer):
+        unbuild_optimizer(inner)
+    for variable in own_optimizer_variables(optimizer):
+        if variable is not optimizer._iterations and variable is not optimizer._learning_rate:
+            optimizer._untrack_variable(variable)
+    optimizer._trainable_variables_indices = {}
+    vars(optimizer)["_trainable_variables"] = []
+    optimizer.built = False

@@ -1,0 +1,56 @@
+"""Holds SIGTERM and Ctrl-C back until the run is saved."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any, ClassVar, NoReturn
+
+_HELD = (signal.SIGINT, signal.SIGTERM)
+
+
+class HeldSignals:
+    _installed: ClassVar["HeldSignals | None"] = None
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+        self._process = os.getpid()
+
+    def install(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        if HeldSignals._installed:  # Those of a `fit` that raised.
+            HeldSignals._installed.uninstall()
+        HeldSignals._installed = self
+        for number in _HELD:
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._previous[number] = signal.signal(number, self._hold)
+
+    def uninstall(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        while self._previous:
+            number, previous = self._previous.popitem()
+            if signal.getsignal(number) == self._hold:
+                signal.signal(number, previous)
+
+    def deliver(self) -> NoReturn:
+        """Ends the process as the signal would have. `fit` must not return as if it were done."""
+        assert self.received
+        number, self.received = self.received, None
+        signal.raise_signal(number)
+        # The program's own handler has run, and has returned.
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        self.uninstall()
+        if os.getpid() != self._process:
+            # A forked data worker. Ctrl-C reaches it too, but the batch may still need it.
+            if number == signal.SIGTERM:
+                signal.raise_signal(number)
+            return
+        self.received = number
+        name = signal.Signals(number).name
+        # Not `print`, which may be the very call that the signal has interrupted.
+        os.write(2, f"\n{name}: stopping after a checkpoint. Send it again to stop now.\n".encode())

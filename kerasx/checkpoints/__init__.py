@@ -1,0 +1,15 @@
+"""Finds and restores what `kerasx.callbacks.ModelCheckpoint` saved."""
+
+from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
+from kerasx.checkpoints._discovery import best, current_epoch, latest, list_checkpoints
+from kerasx.checkpoints._restore import restore
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "best",
+    "current_epoch",
+    "latest",
+    "list_checkpoints",
+    "restore",
+]

@@ -1,0 +1,64 @@
+"""What users are told about a checkpoint."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+
+class CheckpointError(ValueError):
+    """A checkpoint can't be used: it is damaged, in use, too new, or of another model.
+
+    Example:
+        >>> try:
+        ...     kerasx.checkpoints.restore(model, "nowhere")
+        ... except kerasx.checkpoints.CheckpointError as error:
+        ...     print(error)
+        There is no checkpoint at 'nowhere'.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """One saved point of a run.
+
+    Example:
+        >>> checkpoint = kerasx.checkpoints.latest("run")
+        >>> checkpoint.epoch, checkpoint.step, sorted(checkpoint.logs)
+        (2, 8, ['loss', 'val_loss'])
+
+    Attributes:
+        epoch: Completed epochs.
+        step: Completed training batches. None for a file that Keras's own callback wrote.
+        logs: The logs of the epoch that ended there, or else of the batch.
+        path: The state's folder, or the file that Keras's own callback wrote.
+        batch: Completed batches of the epoch under way; 0 between epochs.
+        metadata: The callback's `metadata`.
+    """
+
+    epoch: int
+    step: int | None
+    logs: dict[str, Any]
+    path: Path
+    batch: int = 0
+    metadata: Any = None
+
+
+class CheckpointList(list[Checkpoint]):
+    """A list that prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "No checkpoints."
+        names = list(dict.fromkeys(name for each in self for name in each.logs))
+        rows = [["epoch", "step", *names, "path"]]
+        for each in self:
+            values = [each.epoch, each.step, *map(each.logs.get, names), each.path]
+            rows.append([_cell(value) for value in values])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).splitlines())

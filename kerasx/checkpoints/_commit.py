@@ -1,0 +1,85 @@
+"""How anything reaches the disk: written under a temporary name, synced, and renamed."""
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+_TEMPORARY = ".kerasx-tmp-"
+
+
+@contextlib.contextmanager
+def committing(target: Path, workspace: Path | None = None) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder, which then becomes `target` whole."""
+    # The name ends like the target's, from which Keras picks the format.
+    staged = _temporary(workspace or target.parent, "".join(target.suffixes[-2:]))
+    try:
+        yield staged
+        for path in (*staged.glob("*"), staged):
+            sync(path)
+        staged.replace(target)
+        sync(target.parent)
+    except BaseException:
+        _delete(staged)
+        raise
+
+
+@contextlib.contextmanager
+def syncing_meanwhile(path: Path) -> Iterator[None]:
+    """Sends a file to the disk while it is being written, so that the final sync is short."""
+    written = threading.Event()
+    failures = []
+
+    def keep_syncing() -> None:
+        try:
+            while not written.wait(0.005):
+                with contextlib.suppress(FileNotFoundError):
+                    sync(path)
+        except OSError as error:
+            failures.append(error)  # The kernel reports a failed write to one sync only.
+
+    thread = threading.Thread(target=keep_syncing, name="kerasx-sync")
+    thread.start()
+    try:
+        yield
+    finally:
+        written.set()
+        thread.join()
+    if failures:
+        raise failures[0]
+
+
+def sync(path: Path) -> None:
+    is_windows = sys.platform == "win32"
+    if is_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(folder: Path) -> None:
+    """Takes a folder away at once, so that a kill can't leave half of it under its name."""
+    _delete(folder.replace(_temporary(folder.parent)))
+
+
+def clear_leftovers(folder: Path) -> None:
+    for path in folder.glob(f"{_TEMPORARY}*"):
+        _delete(path)
+
+
+def _temporary(folder: Path, suffix: str = "") -> Path:
+    return folder / f"{_TEMPORARY}{uuid.uuid4().hex}{suffix}"
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

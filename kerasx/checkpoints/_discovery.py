@@ -1,0 +1,150 @@
+"""Finds the checkpoints at a path."""
+
+import os
+from pathlib import Path
+
+from kerasx.checkpoints import _codec, _keras_files, _store
+from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError, CheckpointList
+from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath, PathLike
+from kerasx.checkpoints._format import State
+from kerasx.checkpoints._store import Store
+from kerasx.checkpoints._writer import Writer
+
+
+def current_epoch(path: PathLike) -> int:
+    """The number of epochs that the run at `path` has completed.
+
+    Example:
+        >>> kerasx.checkpoints.current_epoch("run"), kerasx.checkpoints.current_epoch("nowhere")
+        (2, 0)
+
+    Args:
+        path: What was given as `filepath`, or the folder that holds it.
+
+    Returns:
+        The completed epochs of the newest sound checkpoint; 0 if there is none.
+    """
+    checkpoint = latest(path)
+    return checkpoint.epoch if checkpoint else 0
+
+
+def latest(path: PathLike) -> Checkpoint | None:
+    """The checkpoint that a run would go on from.
+
+    Example:
+        >>> kerasx.checkpoints.latest("run").step
+        8
+
+    Args:
+        path: What was given as `filepath`, or the folder that holds it.
+
+    Returns:
+        The newest sound checkpoint, or None if there is none.
+    """
+    found = find_latest(path)
+    return found.describe() if isinstance(found, State) else found
+
+
+def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
+    """The checkpoint with the best value of the callback's `monitor`.
+
+    Example:
+        >>> "val_loss" in kerasx.checkpoints.best("run").logs
+        True
+
+    Args:
+        path: What was given as `filepath`, or the folder that holds it.
+        monitor: Which best, if several checkpoints with different monitors share the folder.
+
+    Returns:
+        The checkpoint, or None if no save has had the monitored value.
+    """
+    bests: dict[str, Path | None] = {}
+    for store in _stores(path):
+        for state in _store.readable_states(reversed(store.states())):
+            record = _codec.decode(state.content["series"]["."])
+            if not bests.get(record["monitor"]):
+                name = record["best_state"]
+                bests[record["monitor"]] = store.folder / name if name else None
+            break
+        else:
+            list(_store.sound_states(store.states()))  # Raises if all are damaged.
+    if not bests:
+        return None
+    if monitor is None and len(bests) == 1:
+        [monitor] = bests
+    if monitor not in bests:
+        raise ValueError(
+            f"`monitor` must be one of {sorted(bests)}, by which {os.fspath(path)!r} keeps a best. "
+            f"Received: monitor={monitor!r}"
+        )
+    if (found := bests[monitor]) is None:
+        return None
+    state = State.open(found)
+    state.verify()
+    return state.describe()
+
+
+def list_checkpoints(path: PathLike) -> list[Checkpoint]:
+    """All the sound checkpoints at `path`, as a list that prints as a table.
+
+    Example:
+        >>> print(kerasx.checkpoints.list_checkpoints("run"))  # doctest: +ELLIPSIS
+        epoch  step ... loss  val_loss  path
+            1     4 ...epoch-0001-step-00000004
+            2     8 ...epoch-0002-step-00000008
+
+    Args:
+        path: What was given as `filepath`, or the folder that holds it.
+
+    Returns:
+        The checkpoints, oldest first.
+    """
+    stores = _stores(path)
+    states = {
+        each.path.name: each for each in _store.sound_states(_store.states_of_one_run(stores))
+    }
+    return CheckpointList([each.describe() for each in states.values()] or _files(path, stores))
+
+
+def find_latest(path: PathLike) -> State | Checkpoint | None:
+    """The newest sound state, or else the newest whole file of Keras's own callback."""
+    stores = _stores(path)
+    paths = [Path(path)] if _store.is_state(Path(path)) else _store.states_of_one_run(stores)
+    state = next(_store.sound_states(reversed(paths)), None)
+    return state or _keras_files.newest_whole(_files(path, stores))
+
+
+def _stores(path: PathLike) -> list[Store]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be a path. Received: path={path!r}")
+    Writer.settle()
+    if not Path(path).is_dir():
+        stores = [Store(Filepath(path).store_folder)]
+    elif (store := Store(Path(path).absolute())).exists():
+        stores = [store, *map(Store, sorted(store.folder.glob("*.state")))]
+    else:
+        stores = [Store(child) for child in sorted(store.folder.iterdir()) if child.is_dir()]
+    stores = [store for store in stores if store.exists()]
+    for store in stores:
+        store.check_origin()
+    return stores
+
+
+def _files(path: PathLike, stores: list[Store]) -> list[Checkpoint]:
+    """The checkpoints of Keras's own callback, where kerasx has no state."""
+    if stores:
+        return [] if any(s.states() for s in stores) else _taken_over(stores)
+    if Path(path).is_dir():
+        return _keras_files.numbered_in(Path(path).absolute())
+    if Path(path).is_file():
+        if not os.fspath(path).endswith(KERAS_SUFFIXES):
+            raise CheckpointError(f"{os.fspath(path)!r} is not a checkpoint.")
+        return [_keras_files.describe(Path(path).absolute())]
+    return _keras_files.matching(Filepath(path))
+
+
+def _taken_over(stores: list[Store]) -> list[Checkpoint]:
+    # Any later file is kerasx's own, from a save that a kill cut short.
+    found = (_keras_files.from_origin(store.folder, store.origin()) for store in stores)
+    return [checkpoint for checkpoint in found if checkpoint][:1]

@@ -1,0 +1,28 @@
+"""The logs of all of a run's epochs."""
+
+import array
+from typing import Any
+
+_TYPECODES = {float: "d", int: "q"}
+
+
+class History:
+    """Holds numbers in flat columns, so that a long run's saves stay as cheap as its first."""
+
+    def __init__(self, epochs: Any = None, columns: dict[str, Any] | None = None) -> None:
+        self.epochs = array.array("q") if epochs is None else epochs
+        self.columns = columns or {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epochs": self.epochs, "columns": self.columns}
+
+    def append(self, epoch: int, logs: dict[str, Any]) -> None:
+        self.epochs.append(epoch)
+        for name, value in logs.items():
+            typecode = _TYPECODES.get(type(value))
+            column = self.columns.setdefault(name, array.array(typecode) if typecode else [])
+            if isinstance(column, array.array) and type(column[0] if column else value) is not type(
+                value
+            ):
+                column = self.columns[name] = list(column)
+            column.append(value)

@@ -1,0 +1,51 @@
+"""Keeps a second process out of a folder."""
+
+import errno
+import sys
+from pathlib import Path
+from typing import BinaryIO, ClassVar
+
+from kerasx._messages import warn
+from kerasx.checkpoints._checkpoint import CheckpointError
+
+
+class Lock:
+    """The system's lock on a file, which ends with the process however that dies.
+
+    Within a process, a new lock takes over: Keras doesn't tell a callback that `fit` has raised.
+    """
+
+    _held: ClassVar[dict[Path, BinaryIO]] = {}
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        if previous := self._held.pop(self._path, None):
+            previous.close()
+        self._file = path.open("ab")
+        try:
+            _lock(self._file)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                self._file.close()
+                raise CheckpointError(
+                    f"Another process is already saving checkpoints in {path.parent}. "
+                    "Wait for it to end, or use another folder."
+                ) from None
+            warn(f"{path.parent} can't be locked ({error}). Run only one process on it.")
+        self._held[self._path] = self._file
+
+    def release(self) -> None:
+        if self._held.get(self._path) is self._file:
+            self._held.pop(self._path).close()
+
+
+def _lock(file: BinaryIO) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Not `flock`: forked data workers would inherit that, and hold it after a kill.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,237 @@
+"""Captures a model's variables and optimizers, and puts them back: all of them or none."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _arrays, _optimizers, _places
+from kerasx import _keras_compat as compat
+from kerasx._messages import warn
+from kerasx.checkpoints import _codec
+from kerasx.checkpoints._checkpoint import CheckpointError
+from kerasx.checkpoints._codec import Arrays
+
+Layers = Mapping[str, keras.Layer]
+
+_MODEL = "model/"
+_METRICS = "metrics/"
+_MOST_PROBLEMS = 8
+
+
+def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
+    """Adds views of the model's state to `arrays`, and returns the JSON that goes with them."""
+    compat.sync_state(model)
+    layers = _places.layer_places(model)
+    variables = _places.variable_places(layers)
+    place_of = {id(variable): place for place, variable in variables.items()}
+    held = {**_prefixed(_MODEL, {**variables, **_buffers(layers)}), **_metrics(model)}
+    optimizers = {}
+    for place, optimizer in _places.optimizer_places(layers).items():
+        held.update(_optimizer_variables(place, optimizer, variables))
+        targets = [place_of.get(id(each)) for each in compat.optimized_variables(optimizer)]
+        optimizers[place] = targets if optimizer.built else None
+    arrays.update({key: _arrays.view(variable) for key, variable in held.items()})
+    return {
+        "backend": keras.backend.backend(),
+        "build_configs": {place: _build_config(layer) for place, layer in layers.items()},
+        "optimizers": optimizers,
+        **_frozen(layers, variables),
+    }
+
+
+def non_finite(saved: dict[str, Any], arrays: Arrays) -> str | None:
+    """The place of a weight that training has taken to NaN or infinity, if there is one."""
+    for place in saved["trainable_variables"]:
+        values = arrays[_MODEL + place]
+        # The extremes show both, and need no array of flags.
+        if values.size and not np.isfinite([values.min(), values.max()]).all():
+            return place
+    return None
+
+
+def restore(model: keras.Model, saved: dict[str, Any], arrays: Arrays, training: bool) -> None:
+    """Assigns the variables. With `training`, also the frozen set and the optimizers."""
+    compat.sync_state(model)
+    with _optimizers.strategy_scope(model):
+        _build(model, "", saved["build_configs"])
+    layers = _places.layer_places(model)
+    variables = _places.variable_places(layers)
+    targets = _prefixed(_MODEL, {**variables, **_buffers(layers)})
+    _check("model", targets, arrays, _MODEL, layers)
+    if training:
+        targets.update(_restore_training_setup(model, saved, arrays, layers, variables))
+    for key, variable in targets.items():
+        _assign(variable, arrays[key])
+    for layer in layers.values():
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            layer.finalize_state()  # It computes with copies of its variables.
+
+
+def metrics_fit(model: keras.Model, arrays: Arrays) -> bool:
+    return not _mismatches(_metrics(model), arrays, _METRICS)
+
+
+def restore_metrics(model: keras.Model, arrays: Arrays) -> None:
+    if not metrics_fit(model, arrays):
+        warn("The metrics have changed, so this epoch's cover only its remaining batches.")
+        return
+    for key, variable in _metrics(model).items():
+        variable.assign(arrays[key])
+
+
+def _restore_training_setup(
+    model: keras.Model,
+    saved: dict[str, Any],
+    arrays: Arrays,
+    layers: Layers,
+    variables: Mapping[str, keras.Variable],
+) -> dict[str, keras.Variable]:
+    """Restores the frozen set, and returns the optimizers' variables, built to match it."""
+    optimizers = _places.optimizer_places(layers)
+    built_for = {
+        place: compat.optimized_variables(optimizer)
+        for place, optimizer in optimizers.items()
+        if optimizer.built
+    }
+    targets = {}
+    try:
+        for place, optimizer in optimizers.items():
+            if place not in saved["optimizers"]:
+                continue  # That of a part that was compiled on its own since.
+            wanted = saved["optimizers"][place]
+            if wanted is not None and None not in wanted:
+                _optimizers.build(model, optimizer, [variables[each] for each in wanted])
+            own = _optimizer_variables(place, optimizer, variables)
+            if wanted is not None or not optimizer.built:
+                _check(f"{type(optimizer).__name__} optimizer", own, arrays, _optimizer_key(place))
+                targets.update(own)
+    except CheckpointError:
+        for place, optimizer in optimizers.items():
+            if place in built_for:
+                _optimizers.build(model, optimizer, built_for[place])
+            elif optimizer.built:
+                compat.unbuild_optimizer(optimizer)
+        raise
+    _restore_frozen_set(model, saved, layers, variables)
+    return targets
+
+
+def _frozen(layers: Layers, variables: Mapping[str, keras.Variable]) -> dict[str, list[str]]:
+    return {
+        "frozen_layers": [place for place, layer in layers.items() if not layer.trainable],
+        "trainable_variables": [place for place, each in variables.items() if each.trainable],
+    }
+
+
+def _restore_frozen_set(
+    model: keras.Model,
+    saved: dict[str, Any],
+    layers: Layers,
+    variables: Mapping[str, keras.Variable],
+) -> None:
+    frozen, trainable = set(saved["frozen_layers"]), set(saved["trainable_variables"])
+    known = {place: layers[place] for place in saved["build_configs"] if place in layers}
+    changed = [layer.name for place, layer in known.items() if layer.trainable == (place in frozen)]
+    changed = changed or [v.path for p, v in variables.items() if v.trainable != (p in trainable)]
+    if not changed:
+        return
+    for place, layer in known.items():
+        compat.set_own_trainable(layer, place not in frozen)
+    for place, variable in variables.items():
+        variable.trainable = place in trainable
+    _optimizers.retrace(model)
+    if not saved.get("frozen_by_schedule"):
+        warn(
+            "The checkpoint's frozen set differs from the script's, and wins. It differs in: "
+            f"{_some(changed, ', ')}. To train another set, start a new folder."
+        )
+
+
+def _build(layer: keras.Layer, place: str, configs: Mapping[str, Any]) -> None:
+    """Builds what isn't built, from the shapes that each layer was built with before."""
+    config = _codec.decode(configs.get(place))
+    if config and not layer.built and compat.has_own_build(layer):
+        layer.build_from_config(config)
+    with compat.name_scope(layer):
+        for label, child in _places.children(layer).items():
+            _build(child, _places.join(place, label), configs)
+    if config and not layer.built and not compat.has_own_build(layer):
+        layer.build(config.get("input_shape"))
+
+
+def _build_config(layer: keras.Layer) -> Any:
+    def plain(value: Any) -> Any:
+        return tuple(value) if type(value).__name__ == "TensorShape" else None
+
+    try:
+        return _codec.encode(keras.tree.traverse(plain, layer.get_build_config()), "build config")
+    except (TypeError, ValueError):
+        return None  # The layer must then be built before it is restored.
+
+
+def _check(
+    what: str, targets: Mapping[str, Any], arrays: Arrays, prefix: str, layers: Layers | None = None
+) -> None:
+    if problems := _mismatches(targets, arrays, prefix):
+        unbuilt = [layer.name for layer in (layers or {}).values() if not layer.built]
+        hint = f"\nThese layers are not built: {_some(unbuilt, ', ')}." if unbuilt else ""
+        listed = _some([f"- {problem}" for problem in problems], "\n")
+        raise CheckpointError(f"The {what} doesn't fit the checkpoint:\n{listed}{hint}")
+
+
+def _mismatches(targets: Mapping[str, Any], arrays: Arrays, prefix: str) -> list[str]:
+    problems = []
+    for key, variable in targets.items():
+        name, shape = key.removeprefix(prefix), tuple(variable.shape)
+        if isinstance(variable, keras.Variable):
+            name = f"{variable.path} (at {name})"
+        if key not in arrays:
+            problems.append(f"{name} has shape {shape}, and is not in the checkpoint")
+        elif arrays[key].shape != shape:
+            problems.append(f"{name} has shape {shape}, and {arrays[key].shape} in the checkpoint")
+    for key, values in arrays.items():
+        if key.startswith(prefix) and key not in targets:
+            problems.append(f"{key.removeprefix(prefix)} {values.shape} is only in the checkpoint")
+    return problems
+
+
+def _assign(variable: Any, values: np.ndarray) -> None:
+    if isinstance(variable, keras.Variable):
+        variable.assign(values if values.dtype == variable.dtype else values.astype(variable.dtype))
+    else:
+        variable.copy_(keras.ops.convert_to_tensor(values))
+
+
+def _buffers(layers: Layers) -> dict[str, Any]:
+    """The state of wrapped PyTorch modules that is no Keras variable, such as running means."""
+    return {
+        _places.join(place, f"buffers/{name}"): buffer
+        for place, layer in layers.items()
+        if isinstance(layer, keras.layers.TorchModuleWrapper)
+        for name, buffer in layer.module.named_buffers()
+    }
+
+
+def _metrics(model: keras.Model) -> dict[str, keras.Variable]:
+    return {f"{_METRICS}{index}": each for index, each in enumerate(model.metrics_variables)}
+
+
+def _optimizer_key(place: str) -> str:
+    return f"optimizers/{place}:"
+
+
+def _optimizer_variables(
+    place: str, optimizer: keras.Optimizer, variables: Mapping[str, keras.Variable]
+) -> dict[str, keras.Variable]:
+    return _prefixed(_optimizer_key(place), _places.optimizer_variable_places(optimizer, variables))
+
+
+def _prefixed(prefix: str, places: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + place: value for place, value in places.items()}
+
+
+def _some(items: list[str], separator: str) -> str:
+    more = [f"and {len(items) - _MOST_PROBLEMS} more"] if len(items) > _MOST_PROBLEMS else []
+    return separator.join(items[:_MOST_PROBLEMS] + more)

@@ -1,0 +1,54 @@
+"""Restores a model outside `fit`."""
+
+import os
+
+import keras
+
+from kerasx._clock import clock_of
+from kerasx._messages import warn
+from kerasx.checkpoints import _discovery, _keras_files, _model_state
+from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
+from kerasx.checkpoints._filepath import PathLike
+from kerasx.checkpoints._format import State
+
+
+def restore(
+    model: keras.Model, path_or_checkpoint: PathLike | Checkpoint, *, weights_only: bool = False
+) -> Checkpoint:
+    """Loads a checkpoint into a model: all of it, or nothing and an error.
+
+    A compiled model also gets its optimizer's state and the saved frozen set. To go on training,
+    you don't need this: `ModelCheckpoint` does it by itself, and restores more.
+
+    Example:
+        >>> kerasx.checkpoints.restore(model, kerasx.checkpoints.latest("run")).epoch
+        2
+
+    Args:
+        model: The model. It need not be built or compiled.
+        path_or_checkpoint: A checkpoint, or a path as `latest` takes it.
+        weights_only: Whether to leave the optimizer and the frozen set alone, as for a new run.
+
+    Returns:
+        The checkpoint that was loaded.
+    """
+    if path_or_checkpoint is None:
+        raise CheckpointError("There is no checkpoint to restore: `path_or_checkpoint` is None.")
+    given = path_or_checkpoint if isinstance(path_or_checkpoint, Checkpoint) else None
+    path = (
+        path_or_checkpoint.path
+        if isinstance(path_or_checkpoint, Checkpoint)
+        else path_or_checkpoint
+    )
+    found = _discovery.find_latest(path)
+    if found is None:
+        raise CheckpointError(f"There is no checkpoint at {os.fspath(path)!r}.")
+    training = not weights_only and getattr(model, "optimizer", None) is not None
+    if isinstance(found, State):
+        _model_state.restore(model, found.content["model"], found.read_arrays(), training)
+        if training:
+            clock_of(model).move_to(found.clock)
+        return found.describe()
+    if not _keras_files.load(model, found.path, training) and training:
+        warn(f"{found.path} has no state for this optimizer. Only the weights were restored.")
+    return given or found

@@ -1,0 +1,77 @@
+"""Decides what a `fit` starts from: a state, a file of Keras's own callback, or nothing."""
+
+from collections.abc import Sequence
+
+from kerasx._messages import warn
+from kerasx.checkpoints import _codec, _keras_files, _store
+from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
+from kerasx.checkpoints._format import State
+from kerasx.checkpoints._series import Series
+
+
+def find(all_series: Sequence[Series]) -> State | Checkpoint | None:
+    """What the folders hold, as far as `resume` lets the run go on from it. Changes nothing."""
+    resume = _agreed_resume(all_series)
+    if resume == "overwrite":
+        return None
+    stores = [series.store for series in all_series]
+    if not resume:
+        for series in all_series:
+            if series.store.states() or _keras_checkpoints(series):
+                raise CheckpointError(
+                    f"{series.filepath.text!r} already holds a run, and `resume` is False. Use "
+                    'another folder, `resume=True` to go on, or `resume="overwrite"`.'
+                )
+        return None
+    for store in stores:
+        store.check_origin()
+    if state := next(_store.sound_states(reversed(_store.states_of_one_run(stores))), None):
+        return state
+    files = [each for series in all_series for each in _keras_checkpoints(series)]
+    if not files:
+        _warn_of_files_without_epoch(all_series)
+    return _keras_files.newest_whole(sorted(files, key=lambda each: each.epoch))
+
+
+def erase(series: Series) -> None:
+    """Deletes a run's states, and the Keras files that they record as kerasx's own."""
+    for state in _store.readable_states(series.store.states()):
+        series.delete_files(set(_codec.decode(state.content["series"]["."])["files"]))
+    series.store.keep_only([])
+
+
+def _agreed_resume(all_series: Sequence[Series]) -> bool | str:
+    folders = [series.store.folder.resolve() for series in all_series]
+    if len(set(folders)) < len(folders):
+        paths = [series.filepath.text for series in all_series]
+        raise ValueError(f"Each ModelCheckpoint needs a `filepath` of its own. Received: {paths}")
+    for folder in folders:
+        if folder.is_file():
+            raise ValueError(
+                "A `filepath` that doesn't end in `.keras`, `.weights.h5` or `.h5` is a folder, "
+                f"but {folder} is a file."
+            )
+    choices = [series.resume for series in all_series]
+    if len(set(choices)) > 1:
+        raise ValueError(
+            f"The checkpoints of one `fit` must have the same `resume`. Received: {choices}"
+        )
+    return choices[0]
+
+
+def _keras_checkpoints(series: Series) -> list[Checkpoint]:
+    store = series.store
+    if store.exists():
+        # Any later file is kerasx's own, from a save that a kill cut short.
+        source = _keras_files.from_origin(store.folder, store.origin())
+        return [source] if source else []
+    return _keras_files.matching(series.filepath, series.schedule.every_n_batches is not None)
+
+
+def _warn_of_files_without_epoch(all_series: Sequence[Series]) -> None:
+    for series in all_series:
+        if not series.store.exists() and (paths := sorted(series.filepath.matches())):
+            warn(
+                f"{paths[0]} has no state beside it and no epoch in its name, so the run starts "
+                "afresh and may replace it. To start from it, call `model.load_weights` first."
+            )

@@ -1,0 +1,61 @@
+"""Goes on with a run that Keras's own `ModelCheckpoint` began."""
+
+from collections.abc import Sequence
+
+import keras
+
+from kerasx import _optimizers
+from kerasx._clock import clock_of
+from kerasx._messages import warn
+from kerasx.checkpoints import _keras_files
+from kerasx.checkpoints._checkpoint import Checkpoint
+from kerasx.checkpoints._series import Series, infer_mode
+
+NOT_IN_KERAS_FILES = ["random generators", "data order", "history", "callbacks' state"]
+
+
+class Takeover:
+    def __init__(self, model: keras.Model, source: Checkpoint, steps_per_epoch: int | None) -> None:
+        self.source = source
+        self.missing = list(NOT_IN_KERAS_FILES)
+        self.is_loaded = False
+        self._model = model
+        clock = clock_of(model)
+        if model.built:
+            if not self._load():
+                self.missing.insert(0, "the optimizer's state")
+        else:
+            # TensorFlow builds at the first step, but schedulers read the rate before that.
+            rates = _optimizers.learning_rates(model)
+            if len(rates) == 1 and (saved := _keras_files.saved_learning_rate(source.path)):
+                rates[0].assign(saved)
+        clock.epoch = source.epoch
+        if steps_per_epoch:
+            clock.step = source.epoch * steps_per_epoch
+        elif model.optimizer is not None:
+            clock.step = int(keras.ops.convert_to_numpy(model.optimizer.iterations))
+
+    def load_now_built(self) -> None:
+        rates = _optimizers.learning_rates(self._model)
+        scheduled = [rate.numpy() for rate in rates]
+        if not self._load():
+            warn(f"{self.source.path} has no state for this optimizer, which starts afresh.")
+        if len(rates) == 1:
+            rates[0].assign(scheduled[0])
+
+    def recover_best(self, all_series: Sequence[Series]) -> None:
+        """Reads the best value so far from the files' names, where they have it."""
+        for series in all_series:
+            record = series.record
+            logs = [each.logs for each in _keras_files.matching(series.filepath)]
+            values = [each[record.monitor] for each in logs if record.monitor in each]
+            record.mode = record.mode or infer_mode(self._model, record.monitor)
+            if series.save_best_only and values and record.mode:
+                for value in values:
+                    record.best = value if series.is_better(value) else record.best
+            elif f"the best {record.monitor}" not in self.missing:
+                self.missing.append(f"the best {record.monitor}")
+
+    def _load(self) -> bool:
+        self.is_loaded = True
+        return _keras_files.load(self._model, self.source.path)

@@ -1,0 +1,203 @@
+"""The base of kerasx's datasets: a `PyDataset` that keeps its own order and knows its place."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasx import _keras_compat as compat
+from kerasx._messages import warn
+from kerasx.data._reading import Position, Reading
+
+# What Keras is told when a pass's length isn't known. The epoch ends when the judge says so.
+_UNBOUNDED = 2**31 - 1
+
+
+class Feed(keras.utils.PyDataset, abc.ABC):
+    """Serves passes over some data, in order, whatever `fit`'s own `shuffle` says.
+
+    An epoch is one pass. With `steps_per_epoch`, epochs are cut from an endless run of passes.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reading: Reading | None = None
+        # Called once, between the callbacks' `on_epoch_begin` and the next epoch's first batch.
+        self.before_next_epoch: Callable[[], None] | None = None
+        self._position = Position()
+        self._restored = False
+        self._epoch_starting = False
+
+    @abc.abstractmethod
+    def pass_length(self, number: int) -> int | None:
+        """The number of batches in a pass, if it is known and finite."""
+
+    @abc.abstractmethod
+    def read_pass(self, number: int, start: int) -> Iterator[Any]:
+        """The batches of a pass, less the first `start`."""
+
+    @abc.abstractmethod
+    def sample(self, index: int) -> Any:
+        """A batch for a look at the data. It doesn't move the position."""
+
+    @abc.abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What the order depends on, to be compared on resume."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was trained on."""
+        return {**self.position._asdict(), **self.identity()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next `fit` go on from a saved position."""
+        self.stop_reading()
+        self._position = Position(state["passes"], state["batch"])
+        self._restored = True
+        for name, value in self.identity().items():
+            if state.get(name, value) != value:
+                warn(
+                    f"The {name} of the tracked {type(self).__name__} was {state[name]} and is now "
+                    f"{value}, so its batches are not those that the saved run would have had."
+                )
+
+    @property
+    def position(self) -> Position:
+        return self.reading.position() if self.reading else self._position
+
+    def stop_reading(self) -> None:
+        if self.reading and self.reading.taken:
+            self._position = self.reading.position()
+            self._restored = False
+        self.reading = None
+        self._epoch_starting = False
+
+    def start_at_whole_pass(self) -> None:
+        """Rounds a restored position up to the next pass, as any new loop over the data does."""
+        self._restored = False
+
+    def start_reading(self, one_pass: bool) -> Reading:
+        self.stop_reading()
+        if self._position.batch and not self._restored:
+            self._position = self._position.next_pass()
+        self.reading = Reading(self, self._position, one_pass)
+        return self.reading
+
+    # Keras's side
+
+    @property
+    def workers(self) -> int:
+        # Keras reads this as it takes the data on, which ends what an aborted loop left open.
+        self.stop_reading()
+        return 1
+
+    @property
+    def num_batches(self) -> int | None:
+        if self.reading and not self.reading.served:
+            return self.reading.length  # Keras is opening its iterator.
+        if self._epoch_starting:
+            return None
+        length = self.pass_length(0) or _UNBOUNDED
+        return compat.judged_length(length, lambda: Judge(self, length))
+
+    def on_epoch_begin(self) -> None:
+        hook, self.before_next_epoch = self.before_next_epoch, None
+        if hook:
+            hook()
+        self._epoch_starting = True
+
+    def on_epoch_end(self) -> None:
+        if self.reading and self.reading.one_pass:
+            self.stop_reading()
+            self._position, self._restored = self._position.next_pass(), False
+
+    def __getitem__(self, index: int) -> Any:
+        reading = self.reading
+        # Keras shuffles the indices of a finite iterator, and counts those of an endless one.
+        if reading is None or (reading.length is None and index != reading.served):
+            return self.sample(index)
+        batch = reading.serve()
+        if batch is not None:
+            return batch
+        if reading.length is None:
+            return self.sample(0)  # Prefetched past the end of a stream, and never trained on.
+        raise IndexError(
+            f"{type(self).__name__} ran out before the {reading.length} batches of this epoch. "
+            "Its length must be right, and it can't be indexed while `fit` reads an epoch from it."
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.read_pass(self.position.passes, 0)
+
+    def __len__(self) -> int:
+        length = self.pass_length(self.position.passes)
+        if length is None:
+            raise TypeError(f"This {type(self).__name__} has no known length.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        idle = {"reading": None, "before_next_epoch": None, "_epoch_starting": False}
+        return {**vars(self), **idle, "_position": self.position}
+
+
+class Judge:
+    """Follows one loop of Keras's over a feed: a `fit`, an `evaluate` or a `predict`."""
+
+    def __init__(self, feed: Feed, announced: int) -> None:
+        feed.stop_reading()
+        self.length = None if announced == _UNBOUNDED else announced
+        self._feed = feed
+        self._announced = announced
+        self._reading: Reading | None = None
+        self._short_epoch = contextlib.ExitStack()
+
+    def take_one_pass(self) -> bool:
+        if not self._feed._epoch_starting:
+            return self.length is not None  # A progress bar, asking if there is a total.
+        self._reading = self._feed.start_reading(one_pass=True)
+        length = self._feed.pass_length(self._feed.position.passes)
+        if length is None and self.length is not None:
+            raise ValueError("Either every pass of the data has a known length, or none has.")
+        return (length or 0) <= self._announced
+
+    def is_over(self, batches_taken: int) -> bool:
+        feed = self._feed
+        if self._reading is None:
+            self._reading = feed.start_reading(one_pass=False)
+        feed._epoch_starting = False
+        reading = self._reading
+        if feed.reading is not reading:
+            if reading.one_pass and not reading.available(1):
+                return batches_taken >= self._announced  # The loop is over; a callback asks.
+            raise RuntimeError(
+                f"This {type(feed).__name__} was used for something else while `fit` was reading "
+                "from it. Give validation and evaluation an object of their own."
+            )
+        if reading.one_pass:
+            return self._is_pass_over(reading, batches_taken)
+        reading.taken = batches_taken
+        self._short_epoch.close()
+        if reading.cut_at is None or batches_taken < reading.cut_at:
+            return False
+        reading.cut_at = None
+        self._short_epoch.enter_context(compat.planned_short_epoch())
+        return True
+
+    def _is_pass_over(self, reading: Reading, batches_taken: int) -> bool:
+        if reading.length is not None:
+            reading.taken = max(reading.taken, min(batches_taken, reading.length))
+            return batches_taken >= reading.length
+        wanted = batches_taken - reading.taken
+        available = reading.available(wanted)
+        if available < wanted and not reading.trimmed:
+            raise ValueError(
+                "A stream of unknown length can only end within an execution of several batches "
+                "(`steps_per_execution`) when it is trained on and tracked by a ModelCheckpoint. "
+                "Otherwise give it a length, or give the number of steps."
+            )
+        reading.taken += available
+        return not reading.available(1)

@@ -1,0 +1,89 @@
+"""One iterator of Keras's over a feed, and how much of it has been trained on."""
+
+import collections
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+
+class Position(NamedTuple):
+    """Where the next batch comes from."""
+
+    passes: int = 0  # Completed passes over the data.
+    batch: int = 0  # Batches taken from the pass under way.
+
+    def next_pass(self) -> "Position":
+        return Position(self.passes + 1)
+
+
+class Source(Protocol):
+    def pass_length(self, number: int) -> int | None: ...
+
+    def read_pass(self, number: int, start: int) -> Iterator[Any]: ...
+
+
+class Reading:
+    """The rest of one pass, or (under `steps_per_epoch`) pass after pass without end.
+
+    Keras prefetches, on TensorFlow from another thread, so more batches are served than taken.
+    """
+
+    def __init__(self, source: Source, start: Position, one_pass: bool) -> None:
+        self.one_pass = one_pass
+        self.served = 0
+        self.taken = 0
+        self.cut_at: int | None = None  # Ends an epoch of an endless reading early.
+        self.trimmed = False  # Whether someone keeps the filler past the end from being trained on.
+        self._source = source
+        self._start = start
+        length = source.pass_length(start.passes) if one_pass else None
+        self.length = None if length is None else max(length - start.batch, 0)
+        self._pass_starts = [(0, start)]
+        self._count = 0
+        self._ahead: collections.deque[Any] = collections.deque()
+        self._batches = self._read()
+        self._lock = threading.Lock()
+
+    def serve(self) -> Any:
+        """The next batch, or None past the end."""
+        with self._lock:
+            self.served += 1
+            self._read_up_to(self.served)
+            return self._ahead.popleft() if self._ahead else None
+
+    def available(self, wanted: int) -> int:
+        """How many of the `wanted` batches after those taken there are."""
+        if not self.one_pass:
+            return wanted
+        if self.length is None and self._count < self.taken + wanted:
+            with self._lock:
+                self._read_up_to(self.taken + wanted)
+        total = self._count if self.length is None else self.length
+        return max(min(wanted, total - self.taken), 0)
+
+    def position(self) -> Position:
+        """After the batches taken, however far Keras has prefetched."""
+        begun = (mark for mark in reversed(self._pass_starts) if mark[0] < self.taken)
+        first, start = next(begun, (0, self._start))
+        position = Position(start.passes, start.batch + self.taken - first)
+        if not self.one_pass and position.batch == self._source.pass_length(start.passes):
+            return position.next_pass()
+        return position
+
+    def _read_up_to(self, count: int) -> None:
+        for batch in itertools.islice(self._batches, max(count - self._count, 0)):
+            self._ahead.append(batch)
+            self._count += 1
+
+    def _read(self) -> Iterator[Any]:
+        position = self._start
+        while True:
+            before = self._count
+            yield from self._source.read_pass(*position)
+            if self._count == before and not position.batch:
+                raise ValueError(f"The data has no batches in pass {position.passes}.")
+            if self.one_pass:
+                return
+            position = position.next_pass()
+            self._pass_starts.append((self._count, position))

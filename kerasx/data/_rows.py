@@ -1,0 +1,121 @@
+"""The base of feeds that take seeded selections of rows from arrays."""
+
+import abc
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx._messages import check_int, warn
+from kerasx.data._feed import Feed
+
+Transform = Callable[[Any, np.random.Generator], Any]
+
+# Each use of the seed draws from a stream of its own.
+_ORDER, _TRANSFORM = 0, 1
+
+
+class RowFeed(Feed):
+    """Validates the arrays and gathers batches. A subclass says which rows each batch has."""
+
+    def __init__(self, parts: dict[str, Any], seed: int | None, transform: Transform | None):
+        super().__init__()
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                f"`transform` must be a function of (batch, rng). Received: transform={transform!r}"
+            )
+        self._data = _as_arrays(parts)
+        self._is_flat = all(isinstance(part, np.ndarray) for part in self._data)
+        self._rows = len(keras.tree.flatten(self._data)[0])
+        self._transform = transform
+        self._seed_was_given = seed is not None
+        # `keras.utils.set_random_seed` seeds Python's generator.
+        self.seed = random.getrandbits(32) if seed is None else check_int("seed", seed, minimum=0)
+
+    @abc.abstractmethod
+    def plan_pass(self, rng: np.random.Generator) -> Callable[[int], slice | np.ndarray]:
+        """Draws one pass, as a function from a batch's index to its rows."""
+
+    def read_pass(self, number: int, start: int) -> Iterator[Any]:
+        rows_of = self.plan_pass(np.random.default_rng([self.seed, _ORDER, number]))
+        for index in range(start, self.pass_length(number) or 0):
+            batch = self._gather(rows_of(index))
+            if self._transform:
+                rng = np.random.default_rng([self.seed, _TRANSFORM, number, index])
+                batch = _transformed(self._transform, batch, rng)
+            yield batch
+
+    def sample(self, index: int) -> Any:
+        return next(self.read_pass(self.position.passes, range(len(self))[index]))
+
+    def identity(self) -> dict[str, Any]:
+        return {"seed": self.seed, "number of rows": self._rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._seed_was_given and state["seed"] != self.seed:
+            warn(
+                f"The tracked {type(self).__name__} has seed={self.seed}, but goes on with the "
+                f"saved run's seed={state['seed']}."
+            )
+        self.seed = state["seed"]
+        super().load_state_dict(state)
+
+    def _gather(self, rows: slice | np.ndarray) -> tuple[Any, ...]:
+        def gather(array: np.ndarray) -> np.ndarray:
+            part = _to_floatx(array[rows])
+            # A slice is a view, which a transform must not write through.
+            return part.copy() if isinstance(rows, slice) else part
+
+        if self._is_flat:
+            return tuple(map(gather, self._data))
+        return keras.tree.map_structure(gather, self._data)
+
+
+def _transformed(transform: Transform, batch: tuple[Any, ...], rng: np.random.Generator) -> Any:
+    inputs_only = len(batch) == 1
+    result = transform(batch[0] if inputs_only else batch, rng)
+    if result is None:
+        raise ValueError("`transform` must return the batch, but it returned None.")
+    nested_inputs = inputs_only and isinstance(batch[0], tuple)
+    if nested_inputs or not isinstance(result, tuple | list):
+        result = (result,)
+    return keras.tree.map_structure(_to_floatx, keras.tree.lists_to_tuples(result))
+
+
+def _to_floatx(array: Any) -> Any:
+    """As `fit` does with plain arrays."""
+    if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+        return array.astype(keras.config.floatx(), copy=False)
+    return array
+
+
+def _as_arrays(parts: dict[str, Any]) -> tuple[Any, ...]:
+    arrays = {name: _convert(name, part) for name, part in parts.items()}
+    rows = {name: sorted(set(map(len, keras.tree.flatten(part)))) for name, part in arrays.items()}
+    if len({count for counts in rows.values() for count in counts}) > 1:
+        received = ", ".join(f"{name}: {' and '.join(map(str, n))}" for name, n in rows.items())
+        raise ValueError(f"All arrays must have the same number of rows. Received: {received}")
+    return tuple(arrays.values())
+
+
+def _convert(name: str, part: Any) -> Any:
+    if isinstance(part, dict) and part:
+        return {key: _convert(f"{name}[{key!r}]", item) for key, item in part.items()}
+    if isinstance(part, list | tuple) and _holds_arrays(part):
+        return tuple(_convert(f"{name}[{index}]", item) for index, item in enumerate(part))
+    # `asarray` leaves a memory map on the disk.
+    array = keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else np.asarray(part)
+    if array.ndim == 0 or not len(array):
+        received = f"shape {array.shape}" if array.ndim else type(part).__name__
+        raise ValueError(
+            f"`{name}` must be a dense array with at least one row, or a tuple, list or dict of "
+            f"them. Received: {received}"
+        )
+    return array
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    """Tells a list of inputs from a list of numbers, such as labels."""
+    return any(len(getattr(leaf, "shape", ())) > 0 for leaf in keras.tree.flatten(items[:1]))

@@ -1,0 +1,156 @@
+"""Small models, data and interruptions that the tests share."""
+
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from kerasx.callbacks import ModelCheckpoint
+from kerasx.data import Batches
+
+ROOT = Path(__file__).parent.parent
+BACKEND = keras.backend.backend()
+
+_rng = np.random.default_rng(0)
+# 4 batches of 8 rows and one of 5.
+X = _rng.normal(size=(37, 4)).astype("float32")
+Y = (X[:, 0] + X[:, 1] * X[:, 2] > 0).astype("int32") + (X[:, 3] > 1)
+VALIDATION = (_rng.normal(size=(8, 4)).astype("float32"), _rng.integers(0, 3, 8))
+
+
+def only_on(*backends):
+    return pytest.mark.skipif(BACKEND not in backends, reason=f"exists only on {backends}")
+
+
+def classifier(seed=0, optimizer=None, width=6, **compile_arguments):
+    """Has every kind of state: dropout, batch statistics, moments and metrics."""
+    keras.utils.set_random_seed(seed)
+    model = keras.Sequential(
+        [
+            keras.Input((4,)),
+            keras.layers.Dense(width),
+            keras.layers.BatchNormalization(),
+            keras.layers.Dropout(0.3),
+            keras.layers.Dense(3, activation="softmax"),
+        ]
+    )
+    model.compile(
+        optimizer or keras.optimizers.Adam(0.05),
+        "sparse_categorical_crossentropy",
+        metrics=["accuracy"],
+        **compile_arguments,
+    )
+    return model
+
+
+def linear(seed=0, optimizer=None, **compile_arguments):
+    """The quickest to trace."""
+    keras.utils.set_random_seed(seed)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile(optimizer or keras.optimizers.SGD(0.05, momentum=0.9), "mse", **compile_arguments)
+    return model
+
+
+def batches(**arguments):
+    return Batches(X, Y, **{"batch_size": 8, "seed": 1, **arguments})
+
+
+def train(model, filepath="run", *, data=None, before=(), after=(), saving=None, **fit_arguments):
+    """Fits with a checkpoint that tracks the data and the callbacks `before` it."""
+    data = batches() if data is None else data
+    save = ModelCheckpoint(filepath, **{"track": [data, *before], **(saving or {})})
+    fit_arguments = {"epochs": 3, "verbose": 0, **fit_arguments}
+    return model.fit(data, callbacks=[*before, save, *after], **fit_arguments)
+
+
+def bits(model):
+    variables = model.variables + model.optimizer.variables
+    return [keras.ops.convert_to_numpy(variable).tobytes() for variable in variables]
+
+
+def outcome(model):
+    return bits(model), model.history.epoch, model.history.history
+
+
+def files_under(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def names_in(folder, pattern="*"):
+    return sorted(path.name for path in Path(folder).glob(pattern))
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def kill(number=signal.SIGKILL):
+    os.kill(os.getpid(), number)
+
+
+class At(keras.callbacks.Callback):
+    """Acts at the end of this process's nth batch, or of the run's nth epoch."""
+
+    def __init__(self, action=crash, *, batch=None, epoch=None):
+        super().__init__()
+        self.action, self.batch, self.epoch, self.batches_seen = action, batch, epoch, 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.batches_seen += 1
+        if self.batches_seen == self.batch:
+            self.action()
+
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch + 1 == self.epoch:
+            self.action()
+
+
+def stop_at(**moment):
+    callback = At(lambda: setattr(callback.model, "stop_training", True), **moment)
+    return callback
+
+
+class Scripted(keras.callbacks.Callback):
+    """Logs a given `score` for each epoch."""
+
+    def __init__(self, scores, name="score"):
+        super().__init__()
+        self.scores, self.name = scores, name
+
+    def on_epoch_end(self, epoch, logs=None):
+        logs[self.name] = self.scores[epoch]
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def start_process(function, *arguments, **keywords):
+    """A real process, forked from a server that has imported Keras and has done nothing else."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["kerasx", "pytest"])
+    process = context.Process(target=function, args=arguments, kwargs=keywords)
+    process.start()
+    return process
+
+
+def exit_code_of(process):
+    process.join(240)
+    if process.exitcode is None:
+        process.kill()
+        pytest.fail("The child process hangs.")
+    return process.exitcode
+
+
+def in_process(function, *arguments, **keywords):
+    return exit_code_of(start_process(function, *arguments, **keywords))
