@@ -25,6 +25,6 @@ def view(value: Any) -> np.ndarray:
         value = tf.convert_to_tensor(value)
     elif keras.backend.backend() == "torch":
         value = value.detach().cpu()
-    if keras.backend.standardize_dtype(value.dtype) == "bfloat16":
+    if "bfloat16" in str(value.dtype):
         return keras.ops.convert_to_numpy(value)
     return np.asarray(value)

@@ -60,6 +60,10 @@ def sync_state(model: keras.Model) -> None:
         model.state_sync()
 
 
+def is_fully_built(model: keras.Model) -> bool:
+    return not any(model._get_unbuilt_components())
+
+
 def build_for_batch(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
@@ -99,6 +103,11 @@ def tf_global_generator() -> Any:
     """`tf.random.get_global_generator()`, or None in place of creating it."""
     module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
     return module and module.global_generator
+
+
+def tf_dataset_inputs(dataset: Any) -> list[Any]:
+    """The stages that feed one of a `tf.data` pipeline."""
+    return list(dataset._inputs())
 
 
 # The length of a PyDataset

@@ -138,7 +138,9 @@ class Scripted(keras.callbacks.Callback):
 def start_process(function, *arguments, **keywords):
     """A real process, forked from a server that has imported Keras and has done nothing else."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["kerasx", "pytest"])
+    # Keras imports these late: TensorFlow to seed it, on any backend.
+    late = ["tensorflow", "torch._dynamo"] if BACKEND == "torch" else ["tensorflow"]
+    context.set_forkserver_preload(["kerasx", "pytest", *late])
     process = context.Process(target=function, args=arguments, kwargs=keywords)
     process.start()
     return process

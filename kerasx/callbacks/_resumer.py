@@ -5,13 +5,13 @@ import math
 
 import keras
 
+from kerasx import _generators, _optimizers
 from kerasx import _keras_compat as compat
-from kerasx import _optimizers
 from kerasx._messages import warn
 from kerasx.callbacks import _executions
 from kerasx.callbacks._executions import Arguments
 from kerasx.callbacks._fit import Fit
-from kerasx.checkpoints import _generators, _model_state, _tracking
+from kerasx.checkpoints import _model_state, _tracking
 from kerasx.checkpoints._format import State
 from kerasx.checkpoints._run import Run
 from kerasx.checkpoints._takeover import Takeover
@@ -154,7 +154,8 @@ class Resumer:
             _model_state.restore_metrics(self._model, self._run.arrays)
 
     def _restore_tensorflow_metrics(self, arguments: Arguments) -> None:
-        if not _model_state.metrics_fit(self._model, self._run.arrays):
+        is_built = compat.is_fully_built(self._model)
+        if not (is_built and _model_state.metrics_fit(self._model, self._run.arrays)):
             _executions.build_on_tensorflow(self._model, arguments)
         _model_state.restore_metrics(self._model, self._run.arrays)
 

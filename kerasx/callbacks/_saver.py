@@ -91,6 +91,7 @@ class Saver(Hooks):
         self._close_epoch()
         if not self._has_begun_epoch:
             self._resumer.end_without_training()
+        self.run.commit_keras_files()
         self.run.wait()
         self._signals.uninstall()
         self._obey_signal()

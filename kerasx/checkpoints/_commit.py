@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import sys
-import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,44 +12,31 @@ _TEMPORARY = ".kerasx-tmp-"
 
 
 @contextlib.contextmanager
-def committing(target: Path, workspace: Path | None = None) -> Iterator[Path]:
-    """Yields a path at which to write a file or a folder, which then becomes `target` whole."""
+def staging(target: Path, workspace: Path | None = None) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder. It is deleted if that fails."""
     # The name ends like the target's, from which Keras picks the format.
     staged = _temporary(workspace or target.parent, "".join(target.suffixes[-2:]))
     try:
         yield staged
-        for path in (*staged.glob("*"), staged):
-            sync(path)
-        staged.replace(target)
-        sync(target.parent)
     except BaseException:
         _delete(staged)
         raise
 
 
+def commit(staged: Path, target: Path) -> None:
+    """Makes what was staged the target, whole and durably."""
+    for path in (*staged.glob("*"), staged):
+        sync(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staged.replace(target)
+    sync(target.parent)
+
+
 @contextlib.contextmanager
-def syncing_meanwhile(path: Path) -> Iterator[None]:
-    """Sends a file to the disk while it is being written, so that the final sync is short."""
-    written = threading.Event()
-    failures = []
-
-    def keep_syncing() -> None:
-        try:
-            while not written.wait(0.005):
-                with contextlib.suppress(FileNotFoundError):
-                    sync(path)
-        except OSError as error:
-            failures.append(error)  # The kernel reports a failed write to one sync only.
-
-    thread = threading.Thread(target=keep_syncing, name="kerasx-sync")
-    thread.start()
-    try:
-        yield
-    finally:
-        written.set()
-        thread.join()
-    if failures:
-        raise failures[0]
+def committing(target: Path, workspace: Path | None = None) -> Iterator[Path]:
+    with staging(target, workspace) as staged:
+        yield staged
+        commit(staged, target)
 
 
 def sync(path: Path) -> None:

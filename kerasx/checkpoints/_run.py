@@ -1,6 +1,7 @@
 """A run on disk: saves its whole state to the stores of one `fit`, and restores it from them."""
 
 import dataclasses
+import functools
 import os
 import uuid
 from collections.abc import Iterable, Sequence
@@ -9,14 +10,13 @@ from typing import Any
 
 import keras
 
-from kerasx import _optimizers
+from kerasx import _generators, _optimizers
 from kerasx._clock import Clock, clock_of
 from kerasx._messages import warn
 from kerasx.checkpoints import (
     _codec,
     _commit,
     _format,
-    _generators,
     _keras_files,
     _model_state,
     _start,
@@ -156,6 +156,7 @@ class Run:
         records = {series.store.folder.resolve(): series.seal(name) for series in self.series}
         self._saved.update({series.store.folder: name for series in due})
         copies = self._writer.copy(arrays)
+        self.commit_keras_files()
 
         def write() -> None:
             if place := _model_state.non_finite(content["model"], copies):
@@ -169,6 +170,11 @@ class Run:
         self._writer.start(write)
         if not all(series.background for series in due):
             self.wait()
+
+    def commit_keras_files(self) -> None:
+        for series in self.series:
+            while series.staged_files:
+                self._writer.start(functools.partial(_commit.commit, *series.staged_files.pop(0)))
 
     def amend_logs(self, clock: Clock, logs: dict[str, Any]) -> None:
         """Replaces the logs of the state at `clock`, if there is one."""

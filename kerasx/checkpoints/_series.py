@@ -15,6 +15,7 @@ from kerasx.checkpoints._schedule import Schedule
 from kerasx.checkpoints._store import Store
 
 _STATES_KEPT = 2
+_QUICK_TO_SYNC = 8 << 20
 
 
 @dataclasses.dataclass
@@ -52,6 +53,8 @@ class Series:
     background: bool
     verbose: int
     is_due: bool = False
+    # Written, and waiting for the background to sync them and give them their names.
+    staged_files: list[tuple[Path, Path]] = dataclasses.field(default_factory=list)
     _best_is_unsaved: bool = False
 
     @property
@@ -98,13 +101,13 @@ class Series:
         path = self.filepath.root / file
         if path.is_dir():
             raise IsADirectoryError(f"`filepath` must name a file, but {path} is a folder.")
-        path.parent.mkdir(parents=True, exist_ok=True)
         compat.sync_state(model)
-        with (
-            _commit.committing(path, self.store.folder) as staged,
-            _commit.syncing_meanwhile(staged),
-        ):
+        with _commit.staging(path, self.store.folder) as staged:
             (model.save_weights if self.save_weights_only else model.save)(str(staged))
+            if self.background and staged.stat().st_size > _QUICK_TO_SYNC:
+                self.staged_files.append((staged, path))
+            else:
+                _commit.commit(staged, path)
         if file in self.record.files:
             self.record.files.remove(file)
         if file == self.record.best_file:

@@ -1,5 +1,7 @@
 """Writes one state at a time, from a copy, while training goes on."""
 
+import concurrent.futures
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -8,6 +10,10 @@ from typing import ClassVar
 import numpy as np
 
 from kerasx.checkpoints._codec import Arrays
+
+# One thread doesn't fill the memory bus, but small arrays aren't worth handing over.
+_COPY_THREADS = min(os.cpu_count() or 1, 4)
+_WORTH_A_THREAD = 1 << 20
 
 
 class Writer:
@@ -33,8 +39,8 @@ class Writer:
             buffer = spare.pop(key, None)
             if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
                 buffer = np.empty(values.shape, values.dtype)
-            np.copyto(buffer, values)
             self._buffers[key] = buffer
+        _copy(arrays, self._buffers)
         return self._buffers
 
     def start(self, write: Callable[[], None]) -> None:
@@ -67,3 +73,15 @@ class Writer:
     def _join(self) -> None:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
+
+
+def _copy(sources: Arrays, targets: Arrays) -> None:
+    with concurrent.futures.ThreadPoolExecutor(_COPY_THREADS) as pool:
+        copies = []
+        for key, values in sources.items():
+            if values.nbytes >= _WORTH_A_THREAD:
+                copies.append(pool.submit(np.copyto, targets[key], values))
+            else:
+                np.copyto(targets[key], values)
+        for copy in copies:
+            copy.result()

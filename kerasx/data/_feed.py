@@ -2,13 +2,14 @@
 
 import abc
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from kerasx import _keras_compat as compat
-from kerasx._messages import warn
+from kerasx._messages import check_int, warn
 from kerasx.data._reading import Position, Reading
 
 # What Keras is told when a pass's length isn't known. The epoch ends when the judge says so.
@@ -21,8 +22,11 @@ class Feed(keras.utils.PyDataset, abc.ABC):
     An epoch is one pass. With `steps_per_epoch`, epochs are cut from an endless run of passes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int | None) -> None:
         super().__init__()
+        self._seed_was_given = seed is not None
+        # `keras.utils.set_random_seed` seeds Python's generator.
+        self.seed = random.getrandbits(32) if seed is None else check_int("seed", seed, minimum=0)
         self.reading: Reading | None = None
         # Called once, between the callbacks' `on_epoch_begin` and the next epoch's first batch.
         self.before_next_epoch: Callable[[], None] | None = None
@@ -48,13 +52,19 @@ class Feed(keras.utils.PyDataset, abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was trained on."""
-        return {**self.position._asdict(), **self.identity()}
+        return {**self.position._asdict(), "seed": self.seed, **self.identity()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next `fit` go on from a saved position."""
         self.stop_reading()
         self._position = Position(state["passes"], state["batch"])
         self._restored = True
+        if self._seed_was_given and state["seed"] != self.seed:
+            warn(
+                f"The tracked {type(self).__name__} has seed={self.seed}, but goes on with the "
+                f"saved run's seed={state['seed']}."
+            )
+        self.seed = state["seed"]
         for name, value in self.identity().items():
             if state.get(name, value) != value:
                 warn(
@@ -67,7 +77,7 @@ class Feed(keras.utils.PyDataset, abc.ABC):
         return self.reading.position() if self.reading else self._position
 
     def stop_reading(self) -> None:
-        if self.reading and self.reading.taken:
+        if self.reading and (self.reading.taken or self.reading.has_ended):
             self._position = self.reading.position()
             self._restored = False
         self.reading = None
@@ -81,8 +91,9 @@ class Feed(keras.utils.PyDataset, abc.ABC):
         self.stop_reading()
         if self._position.batch and not self._restored:
             self._position = self._position.next_pass()
-        self.reading = Reading(self, self._position, one_pass)
-        return self.reading
+        self.reading = reading = Reading(self, self._position, one_pass)
+        reading.read_ahead(1)  # A replay, or an error, is best had on the main thread.
+        return reading
 
     # Keras's side
 
@@ -94,7 +105,7 @@ class Feed(keras.utils.PyDataset, abc.ABC):
 
     @property
     def num_batches(self) -> int | None:
-        if self.reading and not self.reading.served:
+        if self.reading and not (self.reading.served or self.reading.has_ended):
             return self.reading.length  # Keras is opening its iterator.
         if self._epoch_starting:
             return None
@@ -109,13 +120,13 @@ class Feed(keras.utils.PyDataset, abc.ABC):
 
     def on_epoch_end(self) -> None:
         if self.reading and self.reading.one_pass:
-            self.stop_reading()
-            self._position, self._restored = self._position.next_pass(), False
+            # It stays current: on PyTorch, this can come before the last execution is trained.
+            self.reading.has_ended = True
 
     def __getitem__(self, index: int) -> Any:
         reading = self.reading
         # Keras shuffles the indices of a finite iterator, and counts those of an endless one.
-        if reading is None or (reading.length is None and index != reading.served):
+        if not reading or reading.has_ended or (reading.length is None and index != reading.served):
             return self.sample(index)
         batch = reading.serve()
         if batch is not None:
@@ -171,7 +182,7 @@ class Judge:
         feed._epoch_starting = False
         reading = self._reading
         if feed.reading is not reading:
-            if reading.one_pass and not reading.available(1):
+            if reading.has_ended:
                 return batches_taken >= self._announced  # The loop is over; a callback asks.
             raise RuntimeError(
                 f"This {type(feed).__name__} was used for something else while `fit` was reading "

@@ -31,6 +31,7 @@ class Reading:
 
     def __init__(self, source: Source, start: Position, one_pass: bool) -> None:
         self.one_pass = one_pass
+        self.has_ended = False  # Keras has ended the epoch that was this one pass.
         self.served = 0
         self.taken = 0
         self.cut_at: int | None = None  # Ends an epoch of an endless reading early.
@@ -52,18 +53,23 @@ class Reading:
             self._read_up_to(self.served)
             return self._ahead.popleft() if self._ahead else None
 
+    def read_ahead(self, count: int) -> None:
+        with self._lock:
+            self._read_up_to(self.taken + count)
+
     def available(self, wanted: int) -> int:
         """How many of the `wanted` batches after those taken there are."""
         if not self.one_pass:
             return wanted
         if self.length is None and self._count < self.taken + wanted:
-            with self._lock:
-                self._read_up_to(self.taken + wanted)
+            self.read_ahead(wanted)
         total = self._count if self.length is None else self.length
         return max(min(wanted, total - self.taken), 0)
 
     def position(self) -> Position:
         """After the batches taken, however far Keras has prefetched."""
+        if self.has_ended:
+            return self._start.next_pass()
         begun = (mark for mark in reversed(self._pass_starts) if mark[0] < self.taken)
         first, start = next(begun, (0, self._start))
         position = Position(start.passes, start.batch + self.taken - first)

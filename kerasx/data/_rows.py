@@ -1,14 +1,12 @@
 """The base of feeds that take seeded selections of rows from arrays."""
 
 import abc
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx._messages import check_int, warn
 from kerasx.data._feed import Feed
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -21,7 +19,7 @@ class RowFeed(Feed):
     """Validates the arrays and gathers batches. A subclass says which rows each batch has."""
 
     def __init__(self, parts: dict[str, Any], seed: int | None, transform: Transform | None):
-        super().__init__()
+        super().__init__(seed)
         if transform is not None and not callable(transform):
             raise TypeError(
                 f"`transform` must be a function of (batch, rng). Received: transform={transform!r}"
@@ -30,9 +28,6 @@ class RowFeed(Feed):
         self._is_flat = all(isinstance(part, np.ndarray) for part in self._data)
         self._rows = len(keras.tree.flatten(self._data)[0])
         self._transform = transform
-        self._seed_was_given = seed is not None
-        # `keras.utils.set_random_seed` seeds Python's generator.
-        self.seed = random.getrandbits(32) if seed is None else check_int("seed", seed, minimum=0)
 
     @abc.abstractmethod
     def plan_pass(self, rng: np.random.Generator) -> Callable[[int], slice | np.ndarray]:
@@ -51,16 +46,7 @@ class RowFeed(Feed):
         return next(self.read_pass(self.position.passes, range(len(self))[index]))
 
     def identity(self) -> dict[str, Any]:
-        return {"seed": self.seed, "number of rows": self._rows}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._seed_was_given and state["seed"] != self.seed:
-            warn(
-                f"The tracked {type(self).__name__} has seed={self.seed}, but goes on with the "
-                f"saved run's seed={state['seed']}."
-            )
-        self.seed = state["seed"]
-        super().load_state_dict(state)
+        return {"number of rows": self._rows}
 
     def _gather(self, rows: slice | np.ndarray) -> tuple[Any, ...]:
         def gather(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,11 @@
 """The state of the process's global random generators."""
 
+import contextlib
+import os
 import random
+import sys
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,8 +14,54 @@ import numpy as np
 from kerasx import _arrays
 from kerasx import _keras_compat as compat
 
+# On TensorFlow, data is read in a thread of its own, and borrows the generators there.
+_borrowed = threading.RLock()
+
+
+@contextlib.contextmanager
+def seeded(key: Sequence[int]) -> Iterator[None]:
+    """Makes Python's, NumPy's and PyTorch's generators a function of `key` for a while."""
+    seed = derive_seed(key)
+    torch = sys.modules.get("torch")
+    with _borrowed:
+        before = (
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            torch and torch.get_rng_state(),
+        )
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch:
+            torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])
+            if torch:
+                torch.set_rng_state(before[2])
+
+
+def derive_seed(key: Sequence[int]) -> int:
+    # With the length, since trailing zeros don't count in a `SeedSequence`.
+    return int(np.random.SeedSequence([len(key), *key]).generate_state(1)[0])
+
+
+def _forget_lock() -> None:
+    global _borrowed
+    _borrowed = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_lock)  # Its holder isn't in the child.
+
 
 def capture() -> dict[str, Any]:
+    with _borrowed:
+        return _capture()
+
+
+def _capture() -> dict[str, Any]:
     version, words, spare = random.getstate()
     state = {
         "python": (version, np.array(words, np.uint32), spare),

@@ -1,0 +1,157 @@
+"""What ModelCheckpoint and Batches cost, beside Keras's own. Pick a backend with KERAS_BACKEND."""
+
+import argparse
+import functools
+import gc
+import statistics
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+from measure import epoch_time, in_turns, report, seconds, small_cnn
+
+import kerasx
+from kerasx.callbacks import ModelCheckpoint
+
+
+class Stalls(keras.callbacks.Callback):
+    """Times what the callbacks between `self.before` and itself do at an epoch's end."""
+
+    def __init__(self, rest: Callable[[], object] = lambda: None) -> None:
+        super().__init__()
+        self.times: list[float] = []
+        self.before = keras.callbacks.LambdaCallback(on_epoch_end=self._begin)
+        self._rest = rest
+
+    def _begin(self, epoch: int, logs: object) -> None:
+        self._start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        self.times.append(time.perf_counter() - self._start)
+        self._rest()
+
+
+def wide_model(layers: int, width: int = 1000) -> keras.Model:
+    """With Adam's moments, each layer has 12 MB of state."""
+    stack = [keras.layers.Dense(width) for _ in range(layers)]
+    model = keras.Sequential([keras.Input((width,)), *stack])
+    model.compile(keras.optimizers.Adam(1e-6), "mse")
+    return model
+
+
+def small_model() -> keras.Model:
+    layers = [keras.layers.Dense(128, activation="relu"), keras.layers.Dense(10)]
+    model = keras.Sequential([keras.Input((64,)), *layers])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def fit_with(
+    model: keras.Model, save: keras.callbacks.Callback, stalls: Stalls, epochs: int
+) -> None:
+    x = np.ones((2, model.input_shape[1]), "float32")
+    model.fit(x, x, epochs=epochs, callbacks=[stalls.before, save, stalls], verbose=0)
+
+
+def stall(model: keras.Model, make: Callable[[str], keras.callbacks.Callback]) -> float:
+    """The median of a few saves. As in real training, each has ended before the next is due."""
+    with tempfile.TemporaryDirectory() as folder:
+        save = make(folder)
+        rest = getattr(save, "wait_until_finished", lambda: kerasx.checkpoints.latest(folder))
+        fit_with(model, save, stalls := Stalls(rest), epochs=4)
+    return statistics.median(stalls.times[1:])
+
+
+def stalls() -> None:
+    model, stock = wide_model(24), keras.callbacks.ModelCheckpoint
+    makers = {
+        "folder": ModelCheckpoint,
+        "Orbax": lambda folder: keras.callbacks.OrbaxCheckpoint(folder, max_to_keep=2),
+        "kerasx .keras": lambda folder: ModelCheckpoint(f"{folder}/m.keras"),
+        "Keras .keras": lambda folder: stock(f"{folder}/m.keras"),
+        "kerasx .h5": lambda f: ModelCheckpoint(f"{f}/m.weights.h5", save_weights_only=True),
+        "Keras .h5": lambda f: stock(f"{f}/m.weights.h5", save_weights_only=True),
+    }
+    results = in_turns(
+        {n: functools.partial(stall, model, m) for n, m in makers.items()}, 2, warm_up=False
+    )
+    for peer in ("Keras .keras", "Keras .h5", "Orbax"):
+        report("stall, 288 MB", results, "folder", peer)
+    for suffix in (".keras", ".h5"):
+        report("stall, 288 MB", results, f"kerasx {suffix}", f"Keras {suffix}")
+
+
+def restores() -> None:
+    model = wide_model(24)
+    with tempfile.TemporaryDirectory() as folder:
+        filepath = f"{folder}/m.weights.h5"
+        fit_with(model, ModelCheckpoint(filepath, save_weights_only=True), Stalls(), epochs=1)
+
+        def timed(load: Callable[[], object]) -> float:
+            # JAX copies in the background.
+            return seconds(
+                lambda: (load(), keras.ops.convert_to_numpy(model.optimizer.variables[-1]))
+            )
+
+        contenders = {
+            "restore": lambda: timed(lambda: kerasx.checkpoints.restore(model, folder)),
+            "load_weights": lambda: timed(lambda: model.load_weights(filepath)),
+        }
+        report("restore, 288 MB", in_turns(contenders, 9), *contenders)
+
+
+def checkpointed_epoch(model: keras.Model, x: np.ndarray, y: np.ndarray, folder: str) -> float:
+    return epoch_time(model, x, y, callbacks=(ModelCheckpoint(folder, resume="overwrite"),))
+
+
+def steps() -> None:
+    rng = np.random.default_rng(0)
+    for name, model, count in (("dense", small_model(), 100), ("convolutional", small_cnn(), 25)):
+        x = rng.normal(size=(32 * count, *model.input_shape[1:])).astype("float32")
+        y = rng.integers(0, 10, 32 * count)
+        with tempfile.TemporaryDirectory() as folder:
+            contenders = {
+                "with the callback": functools.partial(checkpointed_epoch, model, x, y, folder),
+                "plain": functools.partial(epoch_time, model, x, y),
+                "Batches": functools.partial(epoch_time, model, kerasx.data.Batches(x, y)),
+            }
+            results = in_turns(contenders, 21)
+        for ours in ("with the callback", "Batches"):
+            report(f"epoch of {count} steps, {name}", results, ours, "plain")
+
+
+def growth() -> None:
+    times, peaks = {}, {}
+    for name, layers in (("720 MB", 60), ("72 MB", 6)):
+        model = wide_model(layers)
+        times[name] = [stall(model, ModelCheckpoint)]
+        tracemalloc.start()
+        stall(model, ModelCheckpoint)
+        peaks[name] = [tracemalloc.get_traced_memory()[1]]
+        tracemalloc.stop()
+        del model
+        gc.collect()
+    report("stall", times, *times)
+    report("extra memory", peaks, *peaks, "MB")
+
+
+def long_run() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        save = ModelCheckpoint(folder, background=False)
+        fit_with(wide_model(1, width=64), save, stalls := Stalls(), epochs=10_000)
+        states = len(list(Path(folder).glob("epoch-*")))
+    results = {"last 500": stalls.times[-500:], "first 500": stalls.times[:500]}
+    medians = {name: [statistics.median(times)] for name, times in results.items()}
+    report(f"whole save, of 10,000 ({states} kept)", medians, *medians)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (stalls, restores, steps, growth, long_run)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    for name in parser.parse_args().only:
+        parts[name]()

@@ -1,0 +1,75 @@
+"""What a source of batches can do, and the plainest kind."""
+
+import abc
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import keras
+
+from kerasx import _generators
+from kerasx import _keras_compat as compat
+
+# Names a stream of random numbers.
+Key = tuple[int, ...]
+
+_END = object()
+
+
+class Source(abc.ABC):
+    # Whether a pass depends on the object's having gone through the passes before it.
+    remembers_passes = False
+
+    @abc.abstractmethod
+    def length(self, number: int, seed: Key) -> int | None:
+        """The number of batches in a pass, if it is known and finite."""
+
+    @abc.abstractmethod
+    def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
+        """The batches of a pass, less the first `start`."""
+
+    def vary(self, batch: Any) -> Any:
+        """A batch like this one, but for each dimension that is known to vary."""
+        return batch
+
+
+class Stream(Source):
+    """Any iterable. It gets to a position by reading all that comes before."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+
+    def length(self, number: int, seed: Key) -> int | None:
+        return len(self._batches) if isinstance(self._batches, Sized) else None
+
+    def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
+        if isinstance(self._batches, list):
+            return iter(self._batches[start:])
+        return replay(seeded_iterator(self._batches, (*seed, number)), start)
+
+
+def seeded_iterator(batches: Iterable[Any], key: Key) -> Iterator[Any]:
+    """Gives each batch its own state of the global generators, apart from the model's use."""
+    with _generators.seeded(key):
+        iterator = iter(batches)
+    for index in itertools.count():
+        with _generators.seeded((*key, index)):
+            batch = next(iterator, _END)
+        if batch is _END:
+            return
+        yield batch
+
+
+def replay(batches: Iterator[Any], count: int) -> Iterator[Any]:
+    """Drops the batches that have been trained on, with a progress bar."""
+    if count:
+        compat.print_message(f"Replaying {count} batches of the data, without training:")
+        bar, done = keras.utils.Progbar(count, unit_name="batch"), 0
+        for done, _ in enumerate(itertools.islice(batches, count), 1):
+            bar.update(done)
+        if done < count:
+            raise ValueError(
+                f"The run had trained on {count} batches of this pass, but the data now has only "
+                f"{done}."
+            )
+    return batches

@@ -1,0 +1,125 @@
+"""A `tf.data.Dataset` as a source."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasx import _keras_compat as compat
+from kerasx._messages import warn
+from kerasx.data._reading import Position
+from kerasx.data._sources.base import Key, Source, replay
+
+# Stages that don't open their input exactly once, at their start.
+_LAZY_STAGES = ("Repeat", "Concatenate", "Cache", "DirectedInterleave", "Snapshot")
+_RECENT_BYTES = 32 << 20
+
+
+class TFDataSource(Source):
+    """`shuffle` draws its order by how many iterators the dataset has had, and can't go back.
+
+    So pass `n` is the dataset's `n`th iterator, and the batches last read are kept: Keras looks at
+    a few before training, and prefetches some that a stopped `fit` has not trained on.
+    """
+
+    remembers_passes = True
+
+    def __init__(self, dataset: Any, trained: Callable[[], Position | None]) -> None:
+        self._dataset, self._trained = dataset, trained
+        self._iterator: Iterator[Any] = iter(())
+        self._next = Position(-1)
+        self._recent: collections.OrderedDict[Position, Any] = collections.OrderedDict()
+        self._recent_bytes = 0
+        self._lengths: dict[int, int] = {}
+        self._cardinality = int(dataset.cardinality())
+
+    def length(self, number: int, seed: Key) -> int | None:
+        return self._cardinality if self._cardinality >= 0 else None
+
+    def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
+        position = Position(number, start)
+        while position.batch != self._lengths.get(number):
+            if position in self._recent:
+                batch = self._recent[position]
+            else:
+                self._seek(position)
+                if (batch := next(self._iterator, None)) is None:
+                    self._lengths[number] = position.batch
+                    return
+                self._next = Position(number, position.batch + 1)
+                self._remember(position, batch)
+            yield batch
+            position = Position(number, position.batch + 1)
+
+    def vary(self, batch: Any) -> Any:
+        import tensorflow as tf
+
+        def grown(spec: Any, part: Any) -> Any:
+            if not isinstance(spec, tf.TensorSpec) or spec.shape.rank is None:
+                return part
+            sizes = zip(part.shape, spec.shape, strict=True)
+            return tf.zeros([size + (known is None) for size, known in sizes], spec.dtype)
+
+        return tf.nest.map_structure(grown, self._dataset.element_spec, batch)
+
+    def _seek(self, position: Position) -> None:
+        if position == self._next:
+            return
+        if position < self._next:
+            if any(_is_kind(stage, "Shuffle") for stage in _stages(self._dataset)):
+                warn(
+                    "A shuffled tf.data dataset can't go back to a batch that it has passed, so "
+                    "the order differs from the saved run's. Make the dataset anew, or pass a "
+                    "function `epoch -> dataset` that seeds it."
+                )
+            self._next = Position(position.passes - 1, 0)
+            self._iterator = iter(())
+        must_read_all = position.passes > max(self._next.passes, 0) and self._reshuffles_lazily()
+        while self._next.passes < position.passes:
+            if must_read_all and self._next.passes >= 0:
+                compat.print_message(f"Replaying pass {self._next.passes + 1} of the data.")
+                collections.deque(self._iterator, maxlen=0)
+            self._iterator, self._next = iter(self._dataset), Position(self._next.passes + 1)
+        replay(self._iterator, position.batch - self._next.batch)
+        self._next = position
+
+    def _reshuffles_lazily(self) -> bool:
+        """Whether opening an iterator isn't enough to move all the shuffles on by a pass."""
+        import tensorflow as tf
+
+        stages = list(_stages(self._dataset))
+        if any(stage.cardinality() == tf.data.INFINITE_CARDINALITY for stage in stages):
+            return False
+        lazy = (stage for stage in stages if _is_kind(stage, *_LAZY_STAGES))
+        return any(_is_kind(inner, "Shuffle") for stage in lazy for inner in _stages(stage))
+
+    def _remember(self, position: Position, batch: Any) -> None:
+        self._recent[position] = batch
+        self._recent_bytes += _size(batch)
+        trained = self._trained() or position
+        while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 2:
+            if next(iter(self._recent)) >= trained:
+                break
+            self._recent_bytes -= _size(self._recent.popitem(last=False)[1])
+
+
+def _stages(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    for source in compat.tf_dataset_inputs(dataset):
+        yield from _stages(source)
+
+
+def _is_kind(stage: Any, *kinds: str) -> bool:
+    return any(kind in type(stage).__name__ for kind in kinds)
+
+
+def _size(batch: Any) -> int:
+    """Rough: ragged parts and strings count as a megabyte, and tiny parts as their overhead."""
+    sizes = (
+        part.shape.num_elements() * part.dtype.size
+        if part is not None and part.shape.is_fully_defined() and part.dtype.is_numeric
+        else 1 << 20
+        for part in keras.tree.flatten(batch)
+    )
+    return sum(size + 4096 for size in sizes)

@@ -1,0 +1,58 @@
+"""The code in the docs and in the docstrings runs."""
+
+import doctest
+import inspect
+import re
+
+import keras
+import numpy as np
+import pytest
+
+import kerasx
+from tests.support import ROOT, linear
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def public_names(module=kerasx):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_names(value)
+        else:
+            yield f"{module.__name__}.{name}", value
+
+
+@pytest.mark.parametrize("page", filter(code_in, PAGES), ids=lambda page: page.name)
+def test_page(page):
+    namespace = {"__name__": page.stem}
+    try:
+        for block in code_in(page):
+            exec(compile(block, str(page), "exec"), namespace)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    assert "kerasx" in namespace
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_public_name_has_an_example_that_runs():
+    """The examples share a compiled `model`, data `x` and `y`, and two epochs of it in "run"."""
+    x = np.random.default_rng(0).normal(size=(128, 4)).astype("float32")
+    shared = {"keras": keras, "kerasx": kerasx, "np": np, "x": x, "y": x[:, 0], "model": linear()}
+    save = kerasx.callbacks.ModelCheckpoint("run")
+    shared["model"].fit(x, x[:, 0], epochs=2, validation_data=(x, x[:, 0]), callbacks=[save])
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
+    for name, value in {value: (name, value) for name, value in public_names()}.values():
+        test = doctest.DocTestParser().get_doctest(value.__doc__, dict(shared), name, None, 0)
+        assert test.examples, f"{name} has no example"
+        report = []
+        assert not runner.run(test, out=report.append).failed, "".join(report)
