@@ -10,13 +10,23 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import keras
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
 from keras.src.callbacks.monitor_callback import MonitorCallback
+from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
-from keras.src.utils import io_utils, python_utils
+from keras.src.utils import io_utils, naming, python_utils
 
 print_message: Callable[[str], None] = io_utils.print_msg
+
+snake_case: Callable[[str], str] = naming.to_snake_case
+get_mask: Callable[[Any], Any] = masking.get_keras_mask
+set_mask: Callable[[Any, Any], None] = masking.set_keras_mask
+match_ranks: Callable[[Any, Any], tuple[Any, Any]] = loss_module.squeeze_or_expand_to_same_rank
+# On TensorFlow, a `Loss` divides its mean by the number of replicas.
+undivided: Callable[[Any], Any] = loss_module.unscale_loss_for_distribution
+is_inferring_shapes: Callable[[], bool] = symbolic_scope.in_symbolic_scope
+current_scope: Callable[[], keras.StatelessScope] = stateless_scope.get_stateless_scope
 
 SWAP_EMA_STATE = "_ema_weights_in_model"
 
@@ -58,6 +68,13 @@ def sync_state(model: keras.Model) -> None:
     """Hands the variables their values, which JAX's loop keeps to itself within an epoch."""
     if keras.backend.backend() == "jax":
         model.state_sync()
+
+
+def keep_assignments(model: keras.Model) -> None:
+    """If the data ends next, JAX's loop would put its last step's values back in the variables."""
+    for name in getattr(model, "_jax_state", None) or ():
+        owner = model.optimizer.variables if name == "optimizer_variables" else getattr(model, name)
+        model._jax_state[name] = [variable.value for variable in owner]
 
 
 def is_fully_built(model: keras.Model) -> bool:
@@ -108,6 +125,98 @@ def tf_global_generator() -> Any:
 def tf_dataset_inputs(dataset: Any) -> list[Any]:
     """The stages that feed one of a `tf.data` pipeline."""
     return list(dataset._inputs())
+
+
+# Models with their own step
+
+
+class BuildsItself:
+    """A mixin that takes over the build with which `fit` and `evaluate` start."""
+
+    def _see_data(self, first_batch: Callable[[], Any]) -> None:
+        """`first_batch` gives tensors; on TensorFlow, unless it runs eagerly, their specs."""
+        raise NotImplementedError
+
+    def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        self._see_data(lambda: _first_batch(self, iterator, data_batch))
+
+    _maybe_symbolic_build = _symbolic_build
+
+
+def _first_batch(model: keras.Model, epoch_iterator: Any, batch: Any) -> Any:
+    backend = keras.backend.backend()
+    if batch is None and backend == "tensorflow":
+        import tensorflow as tf
+
+        dataset = epoch_iterator._distributed_dataset
+
+        def plain(part: Any) -> Any:
+            if isinstance(part, tf.OptionalSpec | tf.experimental.Optional):
+                return None
+            return getattr(part, "_value_specs", [part])[0]  # One replica's.
+
+        parts = next(iter(dataset)) if model.run_eagerly else dataset.element_spec
+        return tf.nest.map_structure(plain, parts)
+    if batch is None and backend == "jax":
+        batch = next(iter(epoch_iterator.data_adapter.get_jax_iterator()), None)
+    elif batch is None:
+        batch = next((batches[0] for _, _, batches in epoch_iterator), None)
+    if batch is None:
+        raise ValueError("The data has no batches.")
+    return keras.tree.map_structure(keras.ops.convert_to_tensor, batch, none_is_leaf=False)
+
+
+def mark_built(model: keras.Model) -> None:
+    model.built = True
+    model._post_build()
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    return model._loss_tracker
+
+
+def compiled_loss(model: keras.Model) -> keras.Loss | None:
+    return model._compile_loss
+
+
+def compiled_metrics(model: keras.Model) -> keras.Metric | None:
+    return model._compile_metrics
+
+
+def forget_compiled_objectives(model: keras.Model) -> None:
+    """A second `compile` would keep the loss and metrics of the first unless it replaced them."""
+    model.loss = model._compile_loss = model._compile_metrics = None
+
+
+def metrics_of_submodels(model: keras.Model) -> list[keras.Metric]:
+    """Those that a nested model holds in attributes, which Keras leaves out."""
+    parts = model._flatten_layers(include_self=False)
+    return [metric for part in parts if isinstance(part, keras.Model) for metric in part._metrics]
+
+
+def mark_lower_is_better(metric: keras.Metric) -> None:
+    metric._direction = "down"
+
+
+def scope_values(scope: keras.StatelessScope) -> dict[int, Any]:
+    """The scope's own dict of values, by the `id` of their variables."""
+    return scope.state_mapping
+
+
+@contextlib.contextmanager
+def collecting_losses(model: keras.Model) -> Iterator[list[Any]]:
+    """Yields a list of all `add_loss` terms. Keras's own has only a layer's last outermost call."""
+    added: list[Any] = []
+
+    def add_loss(loss: Any) -> None:
+        added.extend(keras.tree.flatten(loss))
+
+    undo = [shadow(layer, "add_loss", add_loss) for layer in model._flatten_layers()]
+    try:
+        yield added
+    finally:
+        for each in undo:
+            each()
 
 
 # The length of a PyDataset

@@ -7,6 +7,7 @@ import keras
 
 from kerasx import _keras_compat as compat
 from kerasx import _places
+from kerasx._named_optimizers import leaves
 
 
 def build(
@@ -24,14 +25,6 @@ def build(
     for place, variable in _places.optimizer_variable_places(optimizer, variables).items():
         if before.get(place, variable) is not variable:
             variable.assign(before[place])
-
-
-def leaves(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
-    """The optimizers that do the updates, inside any that scale the loss or share out the work."""
-    if optimizer is None:
-        return []
-    inner = compat.inner_optimizers(optimizer)
-    return [leaf for each in inner for leaf in leaves(each)] if inner else [optimizer]
 
 
 def learning_rates(model: keras.Model) -> list[keras.Variable]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import keras
 
 from kerasx import _keras_compat as compat
+from kerasx._named_optimizers import members_of
 
 T = TypeVar("T")
 
@@ -48,7 +49,9 @@ def optimizer_places(layers: Mapping[str, keras.Layer]) -> dict[str, keras.Optim
     for place, layer in layers.items():
         if isinstance(layer, keras.Model):
             for label, optimizer in _attributes(layer, keras.Optimizer):
-                places.setdefault(id(optimizer), (join(place, label), optimizer))
+                for name, member in members_of(optimizer).items():
+                    own = label if name is None else f"{label}[{name}]"
+                    places.setdefault(id(member), (join(place, own), member))
     return dict(places.values())
 
 

@@ -5,12 +5,11 @@ import math
 
 import keras
 
-from kerasx import _generators, _optimizers
+from kerasx import _executions, _generators, _optimizers
 from kerasx import _keras_compat as compat
+from kerasx._executions import Arguments
+from kerasx._fit import Fit
 from kerasx._messages import warn
-from kerasx.callbacks import _executions
-from kerasx.callbacks._executions import Arguments
-from kerasx.callbacks._fit import Fit
 from kerasx.checkpoints import _model_state, _tracking
 from kerasx.checkpoints._format import State
 from kerasx.checkpoints._run import Run
@@ -152,6 +151,7 @@ class Resumer:
         self._run.restore_tracked(skip=Feed)
         if keras.backend.backend() != "tensorflow":
             _model_state.restore_metrics(self._model, self._run.arrays)
+        compat.keep_assignments(self._model)
 
     def _restore_tensorflow_metrics(self, arguments: Arguments) -> None:
         is_built = compat.is_fully_built(self._model)

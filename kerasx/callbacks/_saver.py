@@ -7,7 +7,7 @@ from typing import Any
 
 from kerasx import _keras_compat as compat
 from kerasx import _optimizers
-from kerasx.callbacks._fit import Fit, Hooks, Logs
+from kerasx._fit import Fit, Hooks, Logs
 from kerasx.callbacks._resumer import Resumer
 from kerasx.callbacks._signals import HeldSignals
 from kerasx.checkpoints._run import Run

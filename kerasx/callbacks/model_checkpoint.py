@@ -11,8 +11,8 @@ import keras
 import numpy as np
 
 from kerasx import _keras_compat as compat
+from kerasx._fit import FitCallback, Logs
 from kerasx._messages import check_choice, check_int, check_positive, warn
-from kerasx.callbacks._fit import FitCallback, Logs
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints import _tracking
 from kerasx.checkpoints._filepath import Filepath, PathLike

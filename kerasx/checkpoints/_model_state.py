@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _arrays, _optimizers, _places
+from kerasx import _arrays, _building, _optimizers, _places
 from kerasx import _keras_compat as compat
 from kerasx._messages import warn
 from kerasx.checkpoints import _codec
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._codec import Arrays
+from kerasx.losses.combined import Combined
 
 Layers = Mapping[str, keras.Layer]
 
@@ -35,7 +36,9 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
     arrays.update({key: _arrays.view(variable) for key, variable in held.items()})
     return {
         "backend": keras.backend.backend(),
-        "build_configs": {place: _build_config(layer) for place, layer in layers.items()},
+        "build_configs": _codec.encode(_building.build_configs(model), "build configs"),
+        "wrapped_place": getattr(model, "wrapped_place", None),
+        "losses": _codec.encode([each.state_dict() for each in _combined_losses(model)], "losses"),
         "optimizers": optimizers,
         **_frozen(layers, variables),
     }
@@ -55,18 +58,31 @@ def restore(model: keras.Model, saved: dict[str, Any], arrays: Arrays, training:
     """Assigns the variables. With `training`, also the frozen set and the optimizers."""
     compat.sync_state(model)
     with _optimizers.strategy_scope(model):
-        _build(model, "", saved["build_configs"])
+        _building.build(model, _codec.decode(saved["build_configs"]))
     layers = _places.layer_places(model)
     variables = _places.variable_places(layers)
     targets = _prefixed(_MODEL, {**variables, **_buffers(layers)})
     _check("model", targets, arrays, _MODEL, layers)
     if training:
         targets.update(_restore_training_setup(model, saved, arrays, layers, variables))
+        for loss, state in zip(_combined_losses(model), saved.get("losses", ()), strict=False):
+            loss.load_state_dict(_codec.decode(state))
     for key, variable in targets.items():
         _assign(variable, arrays[key])
     for layer in layers.values():
         if isinstance(layer, keras.layers.Normalization) and layer.built:
             layer.finalize_state()  # It computes with copies of its variables.
+
+
+def unwrapped(saved: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+    """The weights of just the network, from the state of a model that wrapped it."""
+    place = saved["wrapped_place"]
+
+    def below(items: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in items.items() if k.startswith(prefix)}
+
+    configs = {"": saved["build_configs"][place], **below(saved["build_configs"], f"{place}/")}
+    return {"build_configs": configs}, _prefixed(_MODEL, below(arrays, f"{_MODEL}{place}/"))
 
 
 def metrics_fit(model: keras.Model, arrays: Arrays) -> bool:
@@ -99,6 +115,10 @@ def _restore_training_setup(
     try:
         for place, optimizer in optimizers.items():
             if place not in saved["optimizers"]:
+                if place.startswith("optimizer"):
+                    raise CheckpointError(
+                        f"The model has {place}, and the checkpoint {list(saved['optimizers'])}."
+                    )
                 continue  # That of a part that was compiled on its own since.
             wanted = saved["optimizers"][place]
             if wanted is not None and None not in wanted:
@@ -149,28 +169,6 @@ def _restore_frozen_set(
         )
 
 
-def _build(layer: keras.Layer, place: str, configs: Mapping[str, Any]) -> None:
-    """Builds what isn't built, from the shapes that each layer was built with before."""
-    config = _codec.decode(configs.get(place))
-    if config and not layer.built and compat.has_own_build(layer):
-        layer.build_from_config(config)
-    with compat.name_scope(layer):
-        for label, child in _places.children(layer).items():
-            _build(child, _places.join(place, label), configs)
-    if config and not layer.built and not compat.has_own_build(layer):
-        layer.build(config.get("input_shape"))
-
-
-def _build_config(layer: keras.Layer) -> Any:
-    def plain(value: Any) -> Any:
-        return tuple(value) if type(value).__name__ == "TensorShape" else None
-
-    try:
-        return _codec.encode(keras.tree.traverse(plain, layer.get_build_config()), "build config")
-    except (TypeError, ValueError):
-        return None  # The layer must then be built before it is restored.
-
-
 def _check(
     what: str, targets: Mapping[str, Any], arrays: Arrays, prefix: str, layers: Layers | None = None
 ) -> None:
@@ -212,6 +210,11 @@ def _buffers(layers: Layers) -> dict[str, Any]:
         if isinstance(layer, keras.layers.TorchModuleWrapper)
         for name, buffer in layer.module.named_buffers()
     }
+
+
+def _combined_losses(model: keras.Model) -> list[Combined]:
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    return [loss for loss in losses if isinstance(loss, Combined)]
 
 
 def _metrics(model: keras.Model) -> dict[str, keras.Variable]:

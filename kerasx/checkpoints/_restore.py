@@ -20,6 +20,8 @@ def restore(
     A compiled model also gets its optimizer's state and the saved frozen set. To go on training,
     you don't need this: `ModelCheckpoint` does it by itself, and restores more.
 
+    A checkpoint of a `Supervised` also gives its weights to the plain network, and the reverse.
+
     Example:
         >>> kerasx.checkpoints.restore(model, kerasx.checkpoints.latest("run")).epoch
         2
@@ -45,7 +47,14 @@ def restore(
         raise CheckpointError(f"There is no checkpoint at {os.fspath(path)!r}.")
     training = not weights_only and getattr(model, "optimizer", None) is not None
     if isinstance(found, State):
-        _model_state.restore(model, found.content["model"], found.read_arrays(), training)
+        saved, arrays = found.content["model"], found.read_arrays()
+        network = getattr(model, getattr(model, "wrapped_place", ""), model)
+        if saved.get("wrapped_place") and (network is model or not training):
+            model, training = network, False
+            saved, arrays = _model_state.unwrapped(saved, arrays)
+        elif not saved.get("wrapped_place") and network is not model:
+            model, training = network, False
+        _model_state.restore(model, saved, arrays, training)
         if training:
             clock_of(model).move_to(found.clock)
         return found.describe()

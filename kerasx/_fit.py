@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import keras
 
+from kerasx import _executions
 from kerasx import _keras_compat as compat
 from kerasx._clock import clock_of
-from kerasx.callbacks import _executions
-from kerasx.callbacks._executions import Arguments
+from kerasx._executions import Arguments
 from kerasx.data._feed import Feed
 
 Logs = dict[str, Any]

@@ -81,8 +81,8 @@ def build_on_tensorflow(model: keras.Model, arguments: Arguments) -> None:
     """Makes the variables that TensorFlow would make in the first step, without taking it."""
     import tensorflow as tf
 
-    if model.distribute_strategy.num_replicas_in_sync > 1:
-        return  # Under a strategy, Keras has built everything already.
+    if isinstance(model, compat.BuildsItself) or model.distribute_strategy.num_replicas_in_sync > 1:
+        return  # Everything is built already.
     batch = tf.nest.map_structure(
         lambda spec: None if isinstance(spec, tf.OptionalSpec) else spec, arguments[0].element_spec
     )

@@ -1,0 +1,5 @@
+"""Losses, and a way to combine them."""
+
+from kerasx.losses.combined import Combined
+
+__all__ = ["Combined"]

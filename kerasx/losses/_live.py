@@ -1,0 +1,29 @@
+"""A value that a traced step reads anew each time, though it is no variable of the model's."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+
+class Live:
+    def __init__(self, value: np.ndarray) -> None:
+        self.value = value
+        # On JAX, a variable outside the model's state would be a constant of the trace.
+        self._is_jax = keras.backend.backend() == "jax"
+        if self._is_jax:
+            import jax
+
+            self._holder = jax.new_ref(jax.numpy.asarray(value))
+        else:
+            self._holder = keras.Variable(value, trainable=False, autocast=False)
+
+    def read(self) -> Any:
+        return self._holder[...] if self._is_jax else self._holder.value
+
+    def write(self, value: np.ndarray) -> None:
+        self.value = value
+        if self._is_jax:
+            self._holder[...] = value
+        else:
+            self._holder.assign(value)

@@ -1,0 +1,100 @@
+"""The terms of a combined loss: their `Loss` objects, their names and their metrics."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _keras_compat as compat
+
+
+def as_loss(identifier: Any) -> keras.Loss:
+    loss = (
+        keras.losses.get(identifier)
+        if isinstance(identifier, str) or callable(identifier)
+        else None
+    )
+    if loss is None:
+        raise TypeError(f"A loss must be a `Loss`, a function or a name. Received: {identifier!r}")
+    if isinstance(loss, keras.Loss):
+        return loss
+    name = identifier if isinstance(identifier, str) else _function_name(loss)
+    return FunctionLoss(loss, name=name)
+
+
+def name_of(loss: keras.Loss) -> str:
+    """Without the counter in an automatic name, which changes when a notebook cell runs twice."""
+    automatic = re.fullmatch(rf"({compat.snake_case(type(loss).__name__)})_\d+", loss.name)
+    return automatic[1] if automatic else loss.name
+
+
+def evaluate(name: str, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
+    """A term's value, in float32 at least."""
+    is_nested = keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)
+    origin = loss.function if isinstance(loss, FunctionLoss) else type(loss)
+    if is_nested and getattr(origin, "__module__", "").startswith("keras."):
+        raise ValueError(
+            f"The loss {name!r} takes one tensor each of labels and predictions, but a term gets "
+            "their whole structures. Wrap it in a function that picks its parts, or compile with a "
+            "dict that has a loss for each output."
+        )
+    value = loss(y_true, y_pred, sample_weight)
+    if tuple(value.shape) != ():
+        raise ValueError(
+            f"Each term must reduce to a scalar, but {name!r} has reduction={loss.reduction!r}."
+        )
+    is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
+    return value if is_wide else ops.cast(value, "float32")
+
+
+@keras.saving.register_keras_serializable("kerasx")
+class FunctionLoss(keras.Loss):
+    """Keras's own wrapper demands that labels and predictions have the same structure."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.function = function
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        if not (keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)):
+            y_true, y_pred = compat.match_ranks(y_true, y_pred)
+        return self.function(y_true, y_pred)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "function": keras.saving.serialize_keras_object(self.function),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "FunctionLoss":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@keras.saving.register_keras_serializable("kerasx")
+class TermMean(keras.metrics.Mean):
+    """A term's mean over the epoch, weighted by batch size as `loss` is."""
+
+    def __init__(self, loss: keras.Loss, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.loss = loss
+        compat.mark_lower_is_better(self)
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        value = compat.undivided(evaluate(self.name, self.loss, y_true, y_pred, sample_weight))
+        super().update_state(ops.stop_gradient(value), ops.shape(y_pred)[0])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "loss": keras.saving.serialize_keras_object(self.loss)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "TermMean":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+def _function_name(function: Any) -> str:
+    function = getattr(function, "func", function)  # A partial.
+    name = getattr(function, "__name__", None) or compat.snake_case(type(function).__name__)
+    return name.strip("<>")

@@ -1,0 +1,19 @@
+"""What a step needs that differs by backend. Each module here has the same functions:
+
+- `native_step(model, step, training)`: `step(data)` in the form that Keras's trainer calls.
+- `rehearse(model, step, batch)`: runs `step` once, for its Python side only.
+- `differentiate(objective, variables)`: the gradients of `objective()[0]`, and `objective()[1]`.
+- `apply(optimizer, gradients, variables)`, for gradients that are already reduced.
+- `replicas()`, `sum_over_replicas(gradients)` and `dense(gradient)`.
+"""
+
+import importlib
+from typing import Any
+
+import keras
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"{__name__}.{keras.backend.backend()}"), name)

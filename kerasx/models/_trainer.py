@@ -1,0 +1,304 @@
+"""Fits portable steps into Keras's trainer."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _building, _generators, _optimizers, _places
+from kerasx import _keras_compat as compat
+from kerasx._messages import warn
+from kerasx._named_optimizers import members_of
+from kerasx.checkpoints import _codec
+from kerasx.models import _backend, _compiling
+from kerasx.models._logbook import Logbook, logs_of
+from kerasx.models._step import Step
+
+
+@dataclasses.dataclass
+class Phase:
+    """Training or testing."""
+
+    training: bool
+    logbook: Logbook = dataclasses.field(default_factory=Logbook)
+    batch: Any = None  # To rehearse on.
+
+
+class Progress:
+    """What the trainer holds, in an object that Keras neither tracks nor saves."""
+
+    def __init__(self, auto_scale_loss: bool = True, diagnostics: bool = False) -> None:
+        self.auto_scale_loss, self.diagnostics = auto_scale_loss, diagnostics
+        self.train, self.test = Phase(training=True), Phase(training=False)
+        self.phase = self.train
+        self.step: Step | None = None
+
+
+class PortableTrainer(compat.BuildsItself, keras.Model):
+    """Rehearses each step once, to build what it needs, and hands Keras a native form of it.
+
+    Its private names are mangled, as users' subclasses share the namespace.
+    """
+
+    optimizer: keras.Optimizer
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._kerasx = Progress()
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        run_eagerly: bool = False,
+        steps_per_execution: int = 1,
+        jit_compile: bool | str = "auto",
+        auto_scale_loss: bool = True,
+        *,
+        diagnostics: bool = False,
+    ) -> None:
+        """As in Keras, but for these arguments.
+
+        Args:
+            optimizer: One optimizer, or a dict of them by name.
+            auto_scale_loss: Whether each optimizer gets a loss scale if any layer is
+                `mixed_float16`.
+            diagnostics: Whether to log `gradient_norm`, and with a loss scale `loss_scale` and
+                `skipped_steps`. A named optimizer's logs start with its name.
+        """
+        optimizer = _compiling.get_optimizer(optimizer)
+        if auto_scale_loss:
+            optimizer = _compiling.with_loss_scaling(self, optimizer)
+        self._kerasx = Progress(auto_scale_loss, diagnostics)
+        compat.forget_compiled_objectives(self)
+        super().compile(
+            optimizer,
+            loss,
+            loss_weights,
+            metrics,
+            weighted_metrics,
+            run_eagerly,
+            steps_per_execution,
+            jit_compile,
+            auto_scale_loss=False,
+        )
+
+    @functools.wraps(keras.Model.fit)
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        if given.get("validation_data") is not None or given.get("validation_split"):
+            self.__require("test_step", "Validation")
+        return super().fit(*args, **kwargs)
+
+    @functools.wraps(keras.Model.evaluate)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self.__testing():
+            return super().evaluate(*args, **kwargs)
+
+    @functools.wraps(keras.Model.test_on_batch)
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with self.__testing():
+            return super().test_on_batch(*args, **kwargs)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is None or force:
+            self.__require("train_step", "Training")
+            with self.__native("train_step", self._kerasx.train):
+                super().make_train_function(force=True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if self.test_function is None or force:
+            with self.__native("test_step", self._kerasx.test):
+                super().make_test_function(force=True)
+
+    # Logs
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        progress = self._kerasx
+        logbook = progress.phase.logbook
+        in_use = logbook.has_compiled_metrics or (progress.step and progress.step.is_rehearsal)
+        unused = None if in_use else compat.compiled_metrics(self)
+        found = [*super().metrics, *compat.metrics_of_submodels(self), *logbook.trackers.values()]
+        return list({id(each): each for each in found if each is not unused}.values())
+
+    def compute_metrics(
+        self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None
+    ) -> dict[str, Any]:
+        """Updates the compiled metrics, which are then logged. Returns the metrics' results."""
+        if compiled := compat.compiled_metrics(self):
+            compiled.update_state(y, y_pred, sample_weight)
+        results: dict[str, Any] = {}
+        for metric in self.__keras_metrics():
+            result = metric.result()
+            results.update(result if isinstance(result, dict) else {metric.name: result})
+        if step := self._kerasx.step:
+            step.metric_results = results
+        return dict(results)
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        names = self._kerasx.phase.logbook.names
+        return {name: v for name, v in super().get_metrics_result().items() if name in names}
+
+    def __keras_metrics(self) -> list[keras.Metric]:
+        own = [compat.loss_tracker(self), *self._kerasx.phase.logbook.trackers.values()]
+        return [metric for metric in self.metrics if metric not in own]
+
+    # Saving
+
+    def get_build_config(self) -> dict[str, Any]:
+        # Without a `call`, only each layer's own shapes can build the model again.
+        parts = _codec.encode(_building.build_configs(self, include_root=False), "build config")
+        return {**(super().get_build_config() or {}), "parts": parts}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if compat.has_own_build(self):
+            super().build_from_config({n: v for n, v in config.items() if n != "parts"})
+        _building.build_parts(self, _codec.decode(config["parts"]))
+        self.built = True
+
+    def get_compile_config(self) -> dict[str, Any]:
+        if not (config := super().get_compile_config()):
+            return config
+        places = _places.variable_places(_places.layer_places(self))
+        place_of = {id(variable): place for place, variable in places.items()}
+        targets = [
+            [name, [place_of[id(each)] for each in compat.optimized_variables(optimizer)]]
+            for name, optimizer in members_of(self.optimizer).items()
+            if optimizer.built
+        ]
+        return {
+            **config,
+            "optimizer": keras.saving.serialize_keras_object(self.optimizer),
+            "auto_scale_loss": self._kerasx.auto_scale_loss,
+            "diagnostics": self._kerasx.diagnostics,
+            "optimized": targets,
+        }
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        arguments = keras.saving.deserialize_keras_object(config)
+        targets = arguments.pop("optimized")
+        try:
+            inspect.signature(self.compile).bind(**arguments)
+        except TypeError:
+            warn(
+                f"{type(self).__name__} was not compiled on loading, as its `compile` has other "
+                "arguments. Override `get_compile_config` and `compile_from_config` too."
+            )
+            return
+        self.compile(**arguments)
+        places = _places.variable_places(_places.layer_places(self))
+        for name, wanted in targets:
+            _optimizers.build(self, members_of(self.optimizer)[name], [places[p] for p in wanted])
+
+    # Steps
+
+    def _see_data(self, first_batch: Callable[[], Any]) -> None:
+        phase = self._kerasx.phase
+        if (self.train_function if phase.training else self.test_function) is None:
+            generators = _generators.capture()
+            phase.batch = first_batch()
+            if not phase.training:
+                # PyTorch draws for each iterator, and a resumed run first validates elsewhere.
+                _generators.restore_torch(generators)
+
+    @contextlib.contextmanager
+    def __testing(self) -> Iterator[None]:
+        self.__require("test_step", "Evaluation")
+        progress, previous = self._kerasx, self._kerasx.phase
+        compat.sync_state(self)
+        progress.phase = progress.test
+        try:
+            yield
+        finally:
+            compat.sync_state(self)
+            progress.phase = previous
+
+    @contextlib.contextmanager
+    def __native(self, name: str, phase: Phase) -> Iterator[None]:
+        """Has Keras's trainer find a native step under the name of the portable one."""
+        portable = getattr(self, name)
+        if phase.batch is not None:
+            self.__rehearse(portable, phase)
+
+        def step(data: Any) -> dict[str, Any]:
+            if not phase.logbook.names and phase.batch is None:
+                raise RuntimeError(
+                    f"Call `fit` or `evaluate`, which prepare `{name}` for the data."
+                )
+            record, logs = self.__take_step(portable, data, phase, is_rehearsal=False)
+            first = next(leaf for leaf in keras.tree.flatten(data) if leaf is not None)
+            batch_size = ops.shape(first)[0]
+            return phase.logbook.record(record, logs, compat.loss_tracker(self), batch_size)
+
+        undo = compat.shadow(self, name, _backend.native_step(self, step, phase.training))
+        try:
+            yield
+        finally:
+            undo()
+
+    def __take_step(
+        self, portable: Callable[[Any], Any], data: Any, phase: Phase, is_rehearsal: bool
+    ) -> tuple[Step, dict[str, Any]]:
+        progress, previous = self._kerasx, self._kerasx.step
+        progress.step = step = Step(self, phase.training, is_rehearsal, progress.diagnostics)
+        try:
+            returned = portable(_tidy(data))
+        finally:
+            progress.step = previous
+        terms = () if phase.training else progress.train.logbook.term_names
+        return step, logs_of(step, returned, terms)
+
+    def __rehearse(self, portable: Callable[[Any], Any], phase: Phase) -> None:
+        rehearsals = []
+
+        def rehearse(data: Any) -> dict[str, Any]:
+            rehearsals.append(self.__take_step(portable, data, phase, is_rehearsal=True))
+            return {}
+
+        compat.sync_state(self)
+        with _optimizers.strategy_scope(self):
+            if not self.built and compat.has_own_build(self):
+                x, _, _ = keras.utils.unpack_x_y_sample_weight(phase.batch)
+                self.build(keras.tree.map_structure(lambda part: tuple(part.shape), x))
+            before = len(self.variables)
+            _backend.rehearse(self, rehearse, phase.batch)
+            if len(self.variables) != before:
+                # The step may have listed a layer's variables before the layer had any.
+                _backend.rehearse(self, lambda data: rehearse(data), phase.batch)
+            compat.mark_built(self)
+            step, logs = rehearsals[-1]
+            if phase.training:
+                if self._kerasx.auto_scale_loss:  # Some layers may only now exist.
+                    self.optimizer = _compiling.with_loss_scaling(self, self.optimizer)
+                _compiling.build_optimizers(self, step.targets)
+            phase.logbook.plan(step, logs, [metric.name for metric in self.__keras_metrics()])
+        if compat.compiled_metrics(self) and step.metric_results is None:
+            method = "train_step" if phase.training else "test_step"
+            warn(
+                f"The compiled metrics aren't logged, as `{method}` never calls `compute_metrics`."
+            )
+
+    def __require(self, method: str, purpose: str) -> None:
+        if getattr(getattr(type(self), method), "is_missing", False):
+            raise NotImplementedError(
+                f"{purpose} needs `{type(self).__name__}.{method}(self, data)`."
+            )
+
+
+def _tidy(data: Any) -> Any:
+    """`x`, `(x, y)` or `(x, y, sample_weight)`, whichever way the data was given."""
+    if not isinstance(data, tuple | list) or hasattr(data, "_fields"):
+        return data
+    parts = list(data)
+    while len(parts) > 1 and parts[-1] is None:
+        parts.pop()
+    return keras.utils.pack_x_y_sample_weight(*parts) if len(parts) == 1 else tuple(parts)
