@@ -222,6 +222,10 @@ def collecting_losses(model: keras.Model) -> Iterator[list[Any]]:
 # The length of a PyDataset
 
 
+# The loop's length for a pass whose own isn't known. The epoch ends when the judge says so.
+UNBOUNDED = 2**31 - 1
+
+
 class EpochJudge(Protocol):
     """Answers the two questions that Keras's epoch loop asks of a dataset's length."""
 
@@ -234,14 +238,15 @@ class EpochJudge(Protocol):
         """Asked before each execution, and once more after the last."""
 
 
-def judged_length(length: int, new_judge: Callable[[], EpochJudge]) -> int:
+def judged_length(length: int | None, new_judge: Callable[[], EpochJudge]) -> int:
     """A `PyDataset.num_batches` through which the dataset follows Keras's epoch loop.
 
     Only a `PyDataset` gets `class_weight`, but it is told neither `steps_per_epoch` nor how many of
     its prefetched batches were trained, and it can't end an epoch. All of that passes through the
     loop's comparisons with the length, so those are put to a judge, one for each loop.
     """
-    return _UnshardedLength(length, new_judge)
+    # To look at a batch, JAX's trainer lists all the indices. So only the loop is told `UNBOUNDED`.
+    return _UnshardedLength(length or 2, new_judge)
 
 
 class _UnshardedLength(int):
@@ -265,7 +270,10 @@ class _UnshardedLength(int):
 
     def __floordiv__(self, other: int) -> int:
         share = int(self) // other
-        return _JudgedLength(share, self._new_judge()) if self._operators == "-+-" else share
+        if self._operators != "-+-":
+            return share
+        judge = self._new_judge()
+        return _JudgedLength(UNBOUNDED if judge.length is None else share, judge)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (int(self),)
@@ -309,7 +317,11 @@ def planned_short_epoch() -> Iterator[None]:
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     seeds = [generator.state for generator in layer._seed_generators]
-    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+    tracked = [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+    # Keras doesn't track what a stateful RNN carries from batch to batch.
+    carried = keras.tree.flatten(layer.states) if isinstance(layer, keras.layers.RNN) else []
+    known = set(map(id, tracked))
+    return tracked + [v for v in carried if isinstance(v, keras.Variable) and id(v) not in known]
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

@@ -48,7 +48,7 @@ def optimizer_places(layers: Mapping[str, keras.Layer]) -> dict[str, keras.Optim
     places: dict[int, tuple[str, keras.Optimizer]] = {}
     for place, layer in layers.items():
         if isinstance(layer, keras.Model):
-            for label, optimizer in _attributes(layer, keras.Optimizer):
+            for label, optimizer in attributes(layer, keras.Optimizer):
                 for name, member in members_of(optimizer).items():
                     own = label if name is None else f"{label}[{name}]"
                     places.setdefault(id(member), (join(place, own), member))
@@ -114,15 +114,15 @@ def _without_counter(name: str) -> str:
 
 
 def _labels(owner: object, kind: type) -> dict[int, str]:
-    return {id(value): label for label, value in reversed(list(_attributes(owner, kind)))}
+    return {id(value): label for label, value in reversed(list(attributes(owner, kind)))}
 
 
-def _attributes(owner: object, kind: type) -> Iterator[tuple[str, Any]]:
+def attributes(owner: object, kind: type) -> Iterator[tuple[str, Any]]:
     """Values of a kind in the owner's attributes, also in containers. Public ones come first."""
     # PyTorch moves a module's children out of its `__dict__`.
-    attributes = {**vars(owner), **vars(owner).get("_modules", {})}
-    for name in sorted(attributes, key=lambda name: (name.startswith("_"), name)):
-        value = attributes[name]
+    held = {**vars(owner), **vars(owner).get("_modules", {})}
+    for name in sorted(held, key=lambda name: (name.startswith("_"), name)):
+        value = held[name]
         if not name.startswith("_") or isinstance(value, kind):
             yield from _find(name.lstrip("_"), value, kind)
 

@@ -92,6 +92,8 @@ def test_tensorflow_internals():
 )
 def test_the_epoch_loop_consults_the_length(steps_per_epoch, expected):
     class Judge:
+        length = 2
+
         def __init__(self):
             questions.clear()
 

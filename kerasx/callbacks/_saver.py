@@ -46,7 +46,6 @@ class Saver(Hooks):
 
     def _train_begin(self) -> None:
         self._resumer.restore_callbacks()
-        self._signals.install()
         if (optimizer := self._fit.model.optimizer) is not None:
             _optimizers.separate_averages(self._fit.model)
             self._save_before_averaging(optimizer)
@@ -61,6 +60,7 @@ class Saver(Hooks):
         if not self._has_begun_step:
             self._has_begun_step = True
             self._resumer.enter_first_step()
+            self._signals.install()  # Until now there was nothing to save, and perhaps a long replay.
 
     def _batch_end(self, logs: Logs) -> None:
         self._logs = logs

@@ -16,12 +16,12 @@ class HeldSignals:
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
+        if HeldSignals._installed:  # Those of a `fit` that raised.
+            HeldSignals._installed.uninstall()
 
     def install(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        if HeldSignals._installed:  # Those of a `fit` that raised.
-            HeldSignals._installed.uninstall()
         HeldSignals._installed = self
         for number in _HELD:
             if signal.getsignal(number) not in (signal.SIG_IGN, None):

@@ -201,7 +201,10 @@ class ModelCheckpoint(FitCallback):
             series.write_keras_file(fit.model, {"epoch": epoch, **logs})
 
     def _train_end(self) -> None:
-        self._ends[self._fit.model] = self._fit.clock.step
+        clock = self._fit.clock
+        # If the run is past this `fit`, it is past what the script does before the next one too.
+        is_past = (clock.epoch, clock.batch) > (self._fit.params["epochs"], 0)
+        self._ends[self._fit.model] = None if is_past else clock.step
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_series": None, "_ends": None}

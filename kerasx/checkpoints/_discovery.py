@@ -1,7 +1,9 @@
 """Finds the checkpoints at a path."""
 
+import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 from kerasx.checkpoints import _codec, _keras_files, _store
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError, CheckpointList
@@ -59,13 +61,12 @@ def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
     Returns:
         The checkpoint, or None if no save has had the monitored value.
     """
-    bests: dict[str, Path | None] = {}
+    bests: dict[str, Path | Checkpoint | None] = {}
     for store in _stores(path):
         for state in _store.readable_states(reversed(store.states())):
             record = _codec.decode(state.content["series"]["."])
             if not bests.get(record["monitor"]):
-                name = record["best_state"]
-                bests[record["monitor"]] = store.folder / name if name else None
+                bests[record["monitor"]] = _best_of(store, record)
             break
         else:
             list(_store.sound_states(store.states()))  # Raises if all are damaged.
@@ -78,8 +79,8 @@ def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
             f"`monitor` must be one of {sorted(bests)}, by which {os.fspath(path)!r} keeps a best. "
             f"Received: monitor={monitor!r}"
         )
-    if (found := bests[monitor]) is None:
-        return None
+    if not isinstance(found := bests[monitor], Path):
+        return found
     state = State.open(found)
     state.verify()
     return state.describe()
@@ -113,6 +114,16 @@ def find_latest(path: PathLike) -> State | Checkpoint | None:
     paths = [Path(path)] if _store.is_state(Path(path)) else _store.states_of_one_run(stores)
     state = next(_store.sound_states(reversed(paths)), None)
     return state or _keras_files.newest_whole(_files(path, stores))
+
+
+def _best_of(store: Store, record: dict[str, Any]) -> Path | Checkpoint | None:
+    """A state's folder; or the file of Keras's own callback that a taken-over run hasn't beaten."""
+    if record["best_state"]:
+        return store.folder / record["best_state"]
+    if not record["best_file"]:
+        return None
+    file = _keras_files.describe(store.folder.parent / record["best_file"])
+    return dataclasses.replace(file, logs={record["monitor"]: record["best"]})
 
 
 def _stores(path: PathLike) -> list[Store]:

@@ -106,7 +106,7 @@ def read_document(path: Path) -> dict[str, Any]:
     if is_newer:
         raise CheckpointError(
             f"{path} has format version {version}, which is newer than this kerasx can read "
-            f"(up to {FORMAT}). Upgrade kerasx."
+            f"(up to {FORMAT}). Upgrade kerasx; if no newer one wrote it, it is damaged."
         )
     if not is_sound:
         raise DamagedError(f"{path} doesn't match its checksum")

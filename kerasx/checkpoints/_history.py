@@ -3,7 +3,22 @@
 import array
 from typing import Any
 
+from kerasx.checkpoints import _codec
+
 _TYPECODES = {float: "d", int: "q"}
+
+
+def storable(logs: dict[str, Any]) -> dict[str, Any]:
+    """A callback may log any object. One that a checkpoint can't hold is kept as text."""
+
+    def kept(value: Any) -> Any:
+        try:
+            _codec.encode(value, "", {})
+        except TypeError:
+            return str(value)
+        return value
+
+    return {name: kept(value) for name, value in logs.items()}
 
 
 class History:
@@ -18,7 +33,7 @@ class History:
 
     def append(self, epoch: int, logs: dict[str, Any]) -> None:
         self.epochs.append(epoch)
-        for name, value in logs.items():
+        for name, value in storable(logs).items():
             typecode = _TYPECODES.get(type(value))
             column = self.columns.setdefault(name, array.array(typecode) if typecode else [])
             if isinstance(column, array.array) and type(column[0] if column else value) is not type(

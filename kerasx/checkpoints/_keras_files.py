@@ -1,5 +1,6 @@
 """Reads the files that Keras's own `ModelCheckpoint` left."""
 
+import collections
 import contextlib
 import io
 import os
@@ -19,8 +20,10 @@ from kerasx._messages import warn
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath
 
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_MARKED = re.compile(r"epoch[-_.= ]?(\d+)", re.IGNORECASE)
 # The 5 of `cp-005.weights.h5` or `weights.05-0.31.keras`; nothing in `resnet50.keras`.
-_EPOCH_IN_NAME = re.compile(r"(?:.*?(?:[-_.= ]|epoch))??(\d+)(?=[-_.])")
+_SET_APART = re.compile(r"(?<![^-_.= ])(?<!\d\.)(\d+)(?=[-_.])(?!\.\d)")
 
 
 def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
@@ -43,15 +46,38 @@ def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint
 
 def numbered_in(folder: Path) -> list[Checkpoint]:
     """A folder's Keras files that have an epoch in their names, oldest first."""
-    paths = sorted(path for path in folder.glob("*") if path.name.endswith(KERAS_SUFFIXES))
-    found = [describe(path) for path in paths if path.is_file()]
-    return sorted((each for each in found if each.epoch), key=lambda each: each.epoch)
+    families = collections.defaultdict(list)
+    for path in sorted(folder.glob("*")):
+        if path.name.endswith(KERAS_SUFFIXES) and path.is_file():
+            families[_NUMBER.sub("#", path.name)].append(path)
+    found = [
+        Checkpoint(epoch, None, {}, path)
+        for paths in families.values()
+        for path, epoch in zip(paths, _epochs_in([path.name for path in paths]), strict=False)
+    ]
+    return sorted(found, key=lambda each: each.epoch)
 
 
 def describe(path: Path) -> Checkpoint:
-    match = _EPOCH_IN_NAME.match(path.name)
-    is_decimal = match and re.match(r"\.\d", path.name[match.end() :])
-    return Checkpoint(int(match[1]) if match and not is_decimal else 0, None, {}, path)
+    """A single file. Its epoch is 0 unless its name leaves no doubt."""
+    numbers = _MARKED.findall(path.name) or _SET_APART.findall(path.name)
+    return Checkpoint(int(numbers[0]) if len(numbers) == 1 else 0, None, {}, path)
+
+
+def _epochs_in(names: list[str]) -> list[int]:
+    """The epochs in names that differ only in their numbers. Empty if they have none."""
+    if _MARKED.search(names[0]):
+        return [int(_MARKED.findall(name)[0]) for name in names]
+    if len(names) == 1:
+        candidates = [(number,) for number in _SET_APART.findall(names[0])]
+    else:
+        columns = zip(*map(_NUMBER.findall, names), strict=True)
+        candidates = [each for each in columns if len(set(each)) > 1 and "".join(each).isdigit()]
+    if len(candidates) > 1:
+        raise CheckpointError(
+            f"Which number in {names[-1]!r} is the epoch? Give the `filepath` with its `{{epoch}}`."
+        )
+    return [int(number) for column in candidates for number in column]
 
 
 def to_origin(folder: Path, checkpoint: Checkpoint | None) -> dict[str, Any]:

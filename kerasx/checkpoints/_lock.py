@@ -1,6 +1,7 @@
 """Keeps a second process out of a folder."""
 
 import errno
+import os
 import sys
 from pathlib import Path
 from typing import BinaryIO, ClassVar
@@ -21,7 +22,7 @@ class Lock:
         self._path = path.resolve()
         if previous := self._held.pop(self._path, None):
             previous.close()
-        self._file = path.open("ab")
+        self._file = path.open("ab", buffering=0)
         try:
             _lock(self._file)
         except OSError as error:
@@ -47,5 +48,15 @@ def _lock(file: BinaryIO) -> None:
     else:
         import fcntl
 
-        # Not `flock`: forked data workers would inherit that, and hold it after a kill.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Not `lockf`, which is lost if the process so much as copies the folder.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _let_go_in_child() -> None:
+    """A forked data worker can outlive a killed run, and must not keep its lock."""
+    while Lock._held:
+        Lock._held.popitem()[1].close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

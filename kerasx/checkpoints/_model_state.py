@@ -1,6 +1,6 @@
 """Captures a model's variables and optimizers, and puts them back: all of them or none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -9,6 +9,7 @@ import numpy as np
 from kerasx import _arrays, _building, _optimizers, _places
 from kerasx import _keras_compat as compat
 from kerasx._messages import warn
+from kerasx._named_optimizers import leaves
 from kerasx.checkpoints import _codec
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._codec import Arrays
@@ -27,7 +28,7 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
     layers = _places.layer_places(model)
     variables = _places.variable_places(layers)
     place_of = {id(variable): place for place, variable in variables.items()}
-    held = {**_prefixed(_MODEL, {**variables, **_buffers(layers)}), **_metrics(model)}
+    held = {**_prefixed(_MODEL, {**variables, **_native_state(layers)}), **_metrics(model)}
     optimizers = {}
     for place, optimizer in _places.optimizer_places(layers).items():
         held.update(_optimizer_variables(place, optimizer, variables))
@@ -40,6 +41,8 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
         "wrapped_place": getattr(model, "wrapped_place", None),
         "losses": _codec.encode([each.state_dict() for each in _combined_losses(model)], "losses"),
         "optimizers": optimizers,
+        "layer_names": {place: layer.name for place, layer in layers.items()},
+        "optimizer_classes": _optimizer_classes(layers),
         **_frozen(layers, variables),
     }
 
@@ -61,12 +64,13 @@ def restore(model: keras.Model, saved: dict[str, Any], arrays: Arrays, training:
         _building.build(model, _codec.decode(saved["build_configs"]))
     layers = _places.layer_places(model)
     variables = _places.variable_places(layers)
-    targets = _prefixed(_MODEL, {**variables, **_buffers(layers)})
+    targets = _prefixed(_MODEL, {**variables, **_native_state(layers)})
     _check("model", targets, arrays, _MODEL, layers)
     if training:
         targets.update(_restore_training_setup(model, saved, arrays, layers, variables))
-        for loss, state in zip(_combined_losses(model), saved.get("losses", ()), strict=False):
+        for loss, state in zip(_combined_losses(model), saved["losses"], strict=False):
             loss.load_state_dict(_codec.decode(state))
+    _warn_of_lookalikes(saved, layers, training)
     for key, variable in targets.items():
         _assign(variable, arrays[key])
     for layer in layers.values():
@@ -138,6 +142,30 @@ def _restore_training_setup(
     return targets
 
 
+def _optimizer_classes(layers: Layers) -> dict[str, list[str]]:
+    optimizers = _places.optimizer_places(layers)
+    return {
+        place: [type(leaf).__name__ for leaf in leaves(each)] for place, each in optimizers.items()
+    }
+
+
+def _warn_of_lookalikes(saved: dict[str, Any], layers: Layers, training: bool) -> None:
+    """Names changes that leave every shape as it was."""
+    names = {place: layer.name for place, layer in layers.items()}
+    before = saved.get("layer_names", {})
+    swapped = [
+        name
+        for place, name in names.items()
+        if place in before and name != before[place] and layers[place].weights
+        if any(before.get(other) == name and names[other] == before[place] for other in names)
+    ]
+    if swapped:
+        warn(f"These layers have swapped places, and so get each other's weights: {swapped}.")
+    for place, classes in _optimizer_classes(layers).items() if training else ():
+        if classes != (old := saved["optimizer_classes"].get(place, classes)):
+            warn(f"The {place} was {' and '.join(old)}. Its state goes to {' and '.join(classes)}.")
+
+
 def _frozen(layers: Layers, variables: Mapping[str, keras.Variable]) -> dict[str, list[str]]:
     return {
         "frozen_layers": [place for place, layer in layers.items() if not layer.trainable],
@@ -162,11 +190,10 @@ def _restore_frozen_set(
     for place, variable in variables.items():
         variable.trainable = place in trainable
     _optimizers.retrace(model)
-    if not saved.get("frozen_by_schedule"):
-        warn(
-            "The checkpoint's frozen set differs from the script's, and wins. It differs in: "
-            f"{_some(changed, ', ')}. To train another set, start a new folder."
-        )
+    warn(
+        "The checkpoint's frozen set differs from the script's, and wins. It differs in: "
+        f"{_some(changed, ', ')}. To train another set, start a new folder."
+    )
 
 
 def _check(
@@ -198,18 +225,27 @@ def _mismatches(targets: Mapping[str, Any], arrays: Arrays, prefix: str) -> list
 def _assign(variable: Any, values: np.ndarray) -> None:
     if isinstance(variable, keras.Variable):
         variable.assign(values if values.dtype == variable.dtype else values.astype(variable.dtype))
+    elif hasattr(variable, "assign"):
+        variable.assign(values)
     else:
         variable.copy_(keras.ops.convert_to_tensor(values))
 
 
-def _buffers(layers: Layers) -> dict[str, Any]:
-    """The state of wrapped PyTorch modules that is no Keras variable, such as running means."""
-    return {
-        _places.join(place, f"buffers/{name}"): buffer
-        for place, layer in layers.items()
-        if isinstance(layer, keras.layers.TorchModuleWrapper)
-        for name, buffer in layer.module.named_buffers()
-    }
+def _native_state(layers: Layers) -> dict[str, Any]:
+    """What is no Keras variable: the buffers of PyTorch modules, and plain `tf.Variable`s."""
+    found: dict[str, Any] = {}
+    for place, layer in layers.items():
+        named: Iterable[tuple[str, Any]] = ()
+        if isinstance(layer, keras.layers.TorchModuleWrapper):
+            named = layer.module.named_buffers()
+        elif keras.backend.backend() == "tensorflow" and not type(layer).__module__.startswith(
+            "keras."
+        ):
+            import tensorflow as tf
+
+            named = _places.attributes(layer, tf.Variable)
+        found.update({_places.join(place, f"native/{name}"): value for name, value in named})
+    return found
 
 
 def _combined_losses(model: keras.Model) -> list[Combined]:

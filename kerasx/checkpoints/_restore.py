@@ -1,6 +1,7 @@
 """Restores a model outside `fit`."""
 
 import os
+from pathlib import Path
 
 import keras
 
@@ -27,7 +28,8 @@ def restore(
         2
 
     Args:
-        model: The model. It need not be built or compiled.
+        model: The model. It need not be compiled, nor built unless the checkpoint is
+            a file of Keras's own callback.
         path_or_checkpoint: A checkpoint, or a path as `latest` takes it.
         weights_only: Whether to leave the optimizer and the frozen set alone, as for a new run.
 
@@ -47,6 +49,7 @@ def restore(
         raise CheckpointError(f"There is no checkpoint at {os.fspath(path)!r}.")
     training = not weights_only and getattr(model, "optimizer", None) is not None
     if isinstance(found, State):
+        _warn_if_file_is_older(path, found)
         saved, arrays = found.content["model"], found.read_arrays()
         network = getattr(model, getattr(model, "wrapped_place", ""), model)
         if saved.get("wrapped_place") and (network is model or not training):
@@ -61,3 +64,14 @@ def restore(
     if not _keras_files.load(model, found.path, training) and training:
         warn(f"{found.path} has no state for this optimizer. Only the weights were restored.")
     return given or found
+
+
+def _warn_if_file_is_older(path: PathLike, state: State) -> None:
+    record = state.content["series"]["."]
+    is_best_file = Path(path).is_file() and Path(path).name == record["best_file"]
+    if is_best_file and record["best_state"] != state.path.name:
+        warn(
+            f"Restoring the latest state of the run at {os.fspath(path)!r}, not the best model in "
+            "that file. For the best, pass `kerasx.checkpoints.best(path)`; for the latest without "
+            "this warning, `latest(path)`."
+        )

@@ -26,7 +26,7 @@ from kerasx.checkpoints import (
 from kerasx.checkpoints._checkpoint import Checkpoint
 from kerasx.checkpoints._codec import Arrays
 from kerasx.checkpoints._format import State
-from kerasx.checkpoints._history import History
+from kerasx.checkpoints._history import History, storable
 from kerasx.checkpoints._lock import Lock
 from kerasx.checkpoints._series import Record, Series
 from kerasx.checkpoints._writer import Writer
@@ -85,6 +85,8 @@ class Run:
             _commit.clear_leftovers(series.store.folder)
             if series.resume == "overwrite":
                 _start.erase(series)
+            else:
+                _start.keep_foreign_file(series)
         if self.state is None:
             return
         name, records = self.state.path.name, _records(self.state)
@@ -101,6 +103,9 @@ class Run:
     def write_origins(self, taken_over: Checkpoint | None) -> None:
         """Notes how the run began, and takes the CSV logs back there if it has no state yet."""
         logs = {n: a for n, a in self._adapters.items() if isinstance(a, _tracking.CSVRows)}
+        for name, log in logs.items():
+            if taken_over or (self.state and name not in self.state.content["tracked"]):
+                log.keep_rows_before(self.clock.epoch)
         for series in self.series:
             store = series.store
             if self.state is None and series.resume is True and (origin := store.origin()):
@@ -146,7 +151,7 @@ class Run:
         content: dict[str, Any] = {
             "run": self._id,
             "clock": dataclasses.asdict(self.clock),
-            "logs": _codec.encode(logs, "logs"),
+            "logs": _codec.encode(storable(logs), "logs"),
             "first_rates": self._first_rates,
             "model": _model_state.capture(self.model, arrays),
             "history": _codec.encode(self.history.state_dict(), "history", arrays),
@@ -178,7 +183,7 @@ class Run:
 
     def amend_logs(self, clock: Clock, logs: dict[str, Any]) -> None:
         """Replaces the logs of the state at `clock`, if there is one."""
-        name, encoded = _store.state_name(clock), _codec.encode(logs, "logs")
+        name, encoded = _store.state_name(clock), _codec.encode(storable(logs), "logs")
         paths = [series.store.folder / name for series in self.series]
 
         def write() -> None:

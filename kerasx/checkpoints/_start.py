@@ -1,5 +1,6 @@
 """Decides what a `fit` starts from: a state, a file of Keras's own callback, or nothing."""
 
+import shutil
 from collections.abc import Sequence
 
 from kerasx._messages import warn
@@ -22,14 +23,14 @@ def find(all_series: Sequence[Series]) -> State | Checkpoint | None:
                     f"{series.filepath.text!r} already holds a run, and `resume` is False. Use "
                     'another folder, `resume=True` to go on, or `resume="overwrite"`.'
                 )
+        _warn_of_what_is_passed_over(all_series)
         return None
     for store in stores:
         store.check_origin()
     if state := next(_store.sound_states(reversed(_store.states_of_one_run(stores))), None):
         return state
     files = [each for series in all_series for each in _keras_checkpoints(series)]
-    if not files:
-        _warn_of_files_without_epoch(all_series)
+    _warn_of_what_is_passed_over(all_series)
     return _keras_files.newest_whole(sorted(files, key=lambda each: each.epoch))
 
 
@@ -68,10 +69,26 @@ def _keras_checkpoints(series: Series) -> list[Checkpoint]:
     return _keras_files.matching(series.filepath, series.schedule.every_n_batches is not None)
 
 
-def _warn_of_files_without_epoch(all_series: Sequence[Series]) -> None:
+def _warn_of_what_is_passed_over(all_series: Sequence[Series]) -> None:
+    own = {series.store.folder for series in all_series}
     for series in all_series:
-        if not series.store.exists() and (paths := sorted(series.filepath.matches())):
+        filepath = series.filepath
+        if series.store.exists():
+            continue
+        if "epoch" not in filepath.fields and (paths := sorted(filepath.matches())):
             warn(
-                f"{paths[0]} has no state beside it and no epoch in its name, so the run starts "
-                "afresh and may replace it. To start from it, call `model.load_weights` first."
+                f"{paths[0]} has no state beside it and no epoch in its name, so the run doesn't "
+                f"go on from it, and may replace it; a copy is kept in {series.store.folder}. "
+                "`initial_value_threshold` gives a value to beat."
             )
+        stem = series.store.folder.name.partition("epoch")[0] + "epoch"
+        for other in set(filepath.root.glob("*.state")) - own:
+            if filepath.has_keras_files and other.name.startswith(stem):
+                warn(f"The run in {other} has another `filepath`, so this one starts afresh.")
+
+
+def keep_foreign_file(series: Series) -> None:
+    """Copies a file that kerasx didn't write, and that its first save would replace."""
+    if not series.filepath.fields and not series.store.exists():
+        for path in series.filepath.matches():
+            shutil.copy2(path, series.store.folder / f"{path.name}.before")

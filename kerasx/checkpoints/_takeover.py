@@ -47,12 +47,14 @@ class Takeover:
         """Reads the best value so far from the files' names, where they have it."""
         for series in all_series:
             record = series.record
-            logs = [each.logs for each in _keras_files.matching(series.filepath)]
-            values = [each[record.monitor] for each in logs if record.monitor in each]
+            files = _keras_files.matching(series.filepath)
+            scored = [each for each in files if record.monitor in each.logs]
             record.mode = record.mode or infer_mode(self._model, record.monitor)
-            if series.save_best_only and values and record.mode:
-                for value in values:
-                    record.best = value if series.is_better(value) else record.best
+            if series.save_best_only and scored and record.mode:
+                for each in scored:
+                    if series.is_better(each.logs[record.monitor]):
+                        record.best = each.logs[record.monitor]
+                        record.best_file = each.path.relative_to(series.filepath.root).as_posix()
             elif f"the best {record.monitor}" not in self.missing:
                 self.missing.append(f"the best {record.monitor}")
 

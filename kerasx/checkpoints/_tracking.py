@@ -104,6 +104,20 @@ class CSVRows:
     def __init__(self, logger: keras.callbacks.CSVLogger) -> None:
         self._logger = logger
         self._path = Path(logger.filename)
+        self._found = self.state_dict()["rows"]  # Before the logger has begun.
+
+    def keep_rows_before(self, epoch: int) -> None:
+        """For a run whose checkpoint lacks the log: goes on from the file as it was found."""
+        header, *rows = self._found.splitlines(keepends=True) or [b""]
+        separator = self._logger.sep.encode()
+        first, *keys = header.strip().split(separator)
+        if first != b"epoch":
+            return
+        while rows and not (rows[-1].endswith(b"\n") and _epoch_of(rows[-1], separator) < epoch):
+            rows.pop()
+        self.load_state_dict(
+            {"rows": b"".join([header, *rows]), "keys": [k.decode() for k in keys]}
+        )
 
     def state_dict(self) -> dict[str, Any]:
         rows = self._path.read_bytes() if self._path.exists() else b""
@@ -122,3 +136,8 @@ class CSVRows:
             logger.writer = csv.DictWriter(
                 logger.csv_file, ["epoch", *logger.keys], delimiter=logger.sep
             )
+
+
+def _epoch_of(row: bytes, separator: bytes) -> float:
+    cell = row.partition(separator)[0]
+    return int(cell) if cell.isdigit() else float("inf")

@@ -12,9 +12,6 @@ from kerasx import _keras_compat as compat
 from kerasx._messages import check_int, warn
 from kerasx.data._reading import Position, Reading
 
-# What Keras is told when a pass's length isn't known. The epoch ends when the judge says so.
-_UNBOUNDED = 2**31 - 1
-
 
 class Feed(keras.utils.PyDataset, abc.ABC):
     """Serves passes over some data, in order, whatever `fit`'s own `shuffle` says.
@@ -109,7 +106,7 @@ class Feed(keras.utils.PyDataset, abc.ABC):
             return self.reading.length  # Keras is opening its iterator.
         if self._epoch_starting:
             return None
-        length = self.pass_length(0) or _UNBOUNDED
+        length = self.pass_length(0) or None
         return compat.judged_length(length, lambda: Judge(self, length))
 
     def on_epoch_begin(self) -> None:
@@ -158,11 +155,11 @@ class Feed(keras.utils.PyDataset, abc.ABC):
 class Judge:
     """Follows one loop of Keras's over a feed: a `fit`, an `evaluate` or a `predict`."""
 
-    def __init__(self, feed: Feed, announced: int) -> None:
+    def __init__(self, feed: Feed, length: int | None) -> None:
         feed.stop_reading()
-        self.length = None if announced == _UNBOUNDED else announced
+        self.length = length
         self._feed = feed
-        self._announced = announced
+        self._announced = length or compat.UNBOUNDED
         self._reading: Reading | None = None
         self._short_epoch = contextlib.ExitStack()
 

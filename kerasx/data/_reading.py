@@ -44,6 +44,7 @@ class Reading:
         self._count = 0
         self._ahead: collections.deque[Any] = collections.deque()
         self._batches = self._read()
+        self._failure: BaseException | None = None
         self._lock = threading.Lock()
 
     def serve(self) -> Any:
@@ -78,9 +79,16 @@ class Reading:
         return position
 
     def _read_up_to(self, count: int) -> None:
-        for batch in itertools.islice(self._batches, max(count - self._count, 0)):
-            self._ahead.append(batch)
-            self._count += 1
+        # Or a failure that the prefetching thread met would look like the end of the pass.
+        if self._failure and count > self._count:
+            raise self._failure
+        try:
+            for batch in itertools.islice(self._batches, max(count - self._count, 0)):
+                self._ahead.append(batch)
+                self._count += 1
+        except BaseException as failure:
+            self._failure = failure
+            raise
 
     def _read(self) -> Iterator[Any]:
         position = self._start

@@ -50,6 +50,8 @@ class RowFeed(Feed):
 
     def _gather(self, rows: slice | np.ndarray) -> tuple[Any, ...]:
         def gather(array: np.ndarray) -> np.ndarray:
+            if array.dtype.kind in "OSU":
+                return _as_text(array[rows])
             part = _to_floatx(array[rows])
             # A slice is a view, which a transform must not write through.
             return part.copy() if isinstance(rows, slice) else part
@@ -68,6 +70,14 @@ def _transformed(transform: Transform, batch: tuple[Any, ...], rng: np.random.Ge
     if nested_inputs or not isinstance(result, tuple | list):
         result = (result,)
     return keras.tree.map_structure(_to_floatx, keras.tree.lists_to_tuples(result))
+
+
+def _as_text(array: np.ndarray) -> Any:
+    """Keras can't tell the type of a batch of Python strings."""
+    is_text = isinstance(array.flat[0], str | bytes)
+    if is_text and keras.backend.backend() == "tensorflow":
+        return keras.ops.convert_to_tensor(array)
+    return array.copy()
 
 
 def _to_floatx(array: Any) -> Any:
@@ -91,6 +101,11 @@ def _convert(name: str, part: Any) -> Any:
         return {key: _convert(f"{name}[{key!r}]", item) for key, item in part.items()}
     if isinstance(part, list | tuple) and _holds_arrays(part):
         return tuple(_convert(f"{name}[{index}]", item) for index, item in enumerate(part))
+    if any(hasattr(part, mark) for mark in ("row_splits", "dense_shape", "todense")):
+        raise ValueError(
+            f"`{name}` must be dense. Give ragged or sparse batches to `kerasx.data.Resumable`. "
+            f"Received: {type(part).__name__}"
+        )
     # `asarray` leaves a memory map on the disk.
     array = keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else np.asarray(part)
     if array.ndim == 0 or not len(array):

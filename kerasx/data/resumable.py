@@ -14,6 +14,9 @@ from kerasx.data import _sources
 from kerasx.data._feed import Feed
 from kerasx.data._reading import Position
 
+_MORE_THAN_IS_PREFETCHED = 4096
+_VALUES_CHECKED = 1024
+
 
 class Resumable(Feed):
     """Wraps a dataset so that a checkpoint can save its position, and go back there.
@@ -54,20 +57,24 @@ class Resumable(Feed):
         self.source = source
         self._source = _sources.adapt(source, shuffle, self._trained)
         self._samples: list[Any] = []
-        # The checksum of each pass's first batch, and the one that a restored state expects.
-        self._witnesses: dict[int, int] = {}
-        self._expected: tuple[int, int] | None = None
+        # Checksums of recent batches, and of the one that a restored state vouches for.
+        self._checksums: dict[Position, int] = {}
+        self._first_checksums: dict[Position, int] = {}
+        self._expected: tuple[Position, int] | None = None
 
     def pass_length(self, number: int) -> int | None:
         return self._source.length(number, (self.seed,))
 
     def read_pass(self, number: int, start: int) -> Iterator[Any]:
-        self._check_witness(number)
-        for index, batch in enumerate(self._source.read(number, start, (self.seed,)), start):
-            batch = _standardize(batch)
-            if index == 0:
-                self._witnesses[number] = _checksum(batch)
-            yield batch
+        expected, self._expected = self._expected, None
+        if expected and expected[0] == (number, start - 1):
+            batches = self._read(number, start - 1)
+            self._compare(next(batches, None), *expected)
+            return batches
+        # A finished pass of a function isn't worth making again.
+        if expected and not isinstance(self._source, _sources.FunctionSource):
+            self._compare(next(self._read(*expected[0]), None), *expected)
+        return self._read(number, start)
 
     def sample(self, index: int) -> Any:
         if not self._samples:
@@ -85,34 +92,44 @@ class Resumable(Feed):
 
     def state_dict(self) -> dict[str, Any]:
         passes, batch = self.position
-        last = passes if batch else passes - 1
-        witness = (last, self._witnesses[last]) if last in self._witnesses else None
-        return {**super().state_dict(), "witness": witness}
+        if not batch and passes:
+            # Of a finished pass of a stream, only the first batch is cheap to read again.
+            passes -= 1
+            batch = (self._source.jumps and self.pass_length(passes)) or 1
+        last = Position(passes, batch - 1)
+        checksum = self._checksum_at(last)
+        return {**super().state_dict(), "witness": None if checksum is None else [*last, checksum]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        witness = state["witness"]
-        self._expected = (
-            witness if witness and self._witnesses.get(witness[0]) != witness[1] else None
-        )
+        self._expected = None
+        if state["witness"]:
+            *place, checksum = state["witness"]
+            if self._checksum_at(Position(*place)) != checksum:
+                self._expected = Position(*place), checksum
 
     def _trained(self) -> Position | None:
         reading = self.reading
         return reading.position() if reading else None
 
-    def _check_witness(self, resumed_pass: int) -> None:
-        expected, self._expected = self._expected, None
-        if expected is None:
-            return
-        number, checksum = expected
-        if number != resumed_pass and isinstance(self._source, _sources.FunctionSource):
-            return  # A finished pass isn't worth making again.
-        self._witnesses[number] = checksum
-        batch = next(self._source.read(number, 0, (self.seed,)), None)
-        if batch is None or _checksum(_standardize(batch)) != checksum:
+    def _read(self, number: int, start: int) -> Iterator[Any]:
+        for index, batch in enumerate(self._source.read(number, start, (self.seed,)), start):
+            batch = _standardize(batch)
+            checksums = self._checksums if index else self._first_checksums
+            checksums[Position(number, index)] = _checksum(batch)
+            if len(checksums) > _MORE_THAN_IS_PREFETCHED:
+                del checksums[next(iter(checksums))]
+            yield batch
+
+    def _checksum_at(self, position: Position) -> int | None:
+        return self._checksums.get(position, self._first_checksums.get(position))
+
+    def _compare(self, batch: Any, position: Position, checksum: int) -> None:
+        if batch is None or self._checksum_at(position) != checksum:
             warn(
                 "The data doesn't give the batches that it gave the saved run, so this run goes on "
-                "in another order, or with other augmentation. Give each random step a seed."
+                "in another order, or with other augmentation. Each random step needs a seed, and "
+                "must not depend on the batches read before it."
             )
 
 
@@ -138,12 +155,15 @@ def _to_numpy(part: Any) -> Any:
 
 
 def _checksum(batch: Any) -> int:
+    """Of evenly spaced values, so that it costs next to nothing."""
     checksum = 0
     for part in keras.tree.flatten(batch):
-        if hasattr(part, "detach"):
-            part = keras.ops.convert_to_numpy(part)
-        if isinstance(part, np.ndarray) and part.dtype != object:
-            checksum = zlib.crc32(part.tobytes(), checksum)
+        is_torch = hasattr(part, "detach")
+        if is_torch or (isinstance(part, np.ndarray) and part.dtype != object):
+            values = part.reshape(-1)
+            values = values[:: len(values) // _VALUES_CHECKED + 1]
+            values = keras.ops.convert_to_numpy(values) if is_torch else values
+            checksum = zlib.crc32(values.tobytes(), checksum)
         elif getattr(part, "dtype", None) == "string" and hasattr(part, "numpy"):
             checksum = zlib.crc32(repr(part.numpy().tolist()).encode(), checksum)
     return checksum

@@ -146,7 +146,8 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
 
     def get_metrics_result(self) -> dict[str, Any]:
         names = self._kerasx.phase.logbook.names
-        return {name: v for name, v in super().get_metrics_result().items() if name in names}
+        # Copies: on PyTorch a `Sum` returns its own variable, which validation then resets.
+        return {n: ops.copy(v) for n, v in super().get_metrics_result().items() if n in names}
 
     def __keras_metrics(self) -> list[keras.Metric]:
         own = [compat.loss_tracker(self), *self._kerasx.phase.logbook.trackers.values()]

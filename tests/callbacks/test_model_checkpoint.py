@@ -99,6 +99,8 @@ def test_the_best_value_outlives_a_restart(capsys):
     assert Path("run/best.keras").read_bytes() == best
     assert checkpoints.best("run").logs["score"] == 0.1
     assert saved_epochs("run/best.keras") == [2, 5, 6]
+    with pytest.warns(KerasxWarning, match="not the best model in that file"):
+        assert checkpoints.restore(linear(), "run/best.keras").epoch == 6
     printed = capsys.readouterr().out
     assert "Epoch 2: score improved from 0.50000 to 0.10000, saving model to" in printed
     assert "Epoch 3: score did not improve from 0.10000" in printed

@@ -298,3 +298,62 @@ def test_a_copy_of_a_used_callback_starts_clean():
     twin = copy.deepcopy(save)
     assert twin.model is None
     assert linear().fit(twin.track[0], epochs=2, callbacks=[twin], verbose=0).epoch == [0, 1]
+
+
+class Counting(keras.Layer):
+    def build(self, input_shape):
+        import tensorflow as tf
+
+        self.calls = tf.Variable(0.0, trainable=False)
+
+    def call(self, x):
+        return x + self.calls.assign_add(0.1)
+
+
+def test_state_that_keras_does_not_track():
+    def make_model(seed):
+        keras.utils.set_random_seed(seed)
+        layers = [keras.layers.Reshape((2, 2)), keras.layers.SimpleRNN(1, stateful=True)]
+        layers += [Counting()] if keras.backend.backend() == "tensorflow" else []
+        model = keras.Sequential([keras.Input((4,), batch_size=8), *layers])
+        model.compile("sgd", "mse")
+        return model
+
+    assert_resumes(make_model, lambda: {"data": batches(drop_remainder=True)})
+
+
+def test_a_script_of_several_fits_with_changes_between_them():
+    def script(filepath, *crash):
+        model, data = linear(), batches()
+        save = ModelCheckpoint(filepath, track=[data])
+        for epochs in (1, 2, 3, 4):
+            model.fit(data, epochs=epochs, callbacks=[save, *crash], verbose=0)
+            model.optimizer.learning_rate = model.optimizer.learning_rate / 2
+        return outcome(model)
+
+    with pytest.raises(Crash):
+        script("run", At(epoch=3))
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        resumed = script("run")
+    assert resumed == script("whole")
+
+
+def test_changes_that_keep_every_shape_are_named():
+    def make_model(names, optimizer):
+        model = keras.Sequential(
+            [keras.Input((4,)), *(keras.layers.Dense(4, name=n) for n in names)]
+        )
+        model.compile(optimizer, "mse")
+        return model
+
+    make_model("ab", "adam").fit(X, X, callbacks=[ModelCheckpoint("run")], verbose=0)
+    with pytest.warns(KerasxWarning, match="swapped places"):
+        checkpoints.restore(make_model("ba", "adam"), "run")
+    with pytest.warns(KerasxWarning, match="was Adam. Its state goes to Lamb"):
+        checkpoints.restore(make_model("ab", "lamb"), "run")
+
+
+def test_a_logged_object_comes_back_as_text():
+    for epochs in (2, 3):
+        history = train(linear(), before=[Scripted([range(2)] * 3)], epochs=epochs).history
+    assert history["score"] == ["range(0, 2)", "range(0, 2)", range(2)]

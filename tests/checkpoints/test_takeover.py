@@ -9,7 +9,7 @@ import pytest
 
 from kerasx import KerasxWarning, checkpoints
 from kerasx.callbacks import ModelCheckpoint
-from tests.support import At, Crash, Scripted, X, Y, bits, files_under, linear, names_in
+from tests.support import Scripted, X, Y, bits, files_under, linear, names_in
 
 WEIGHTS = "run/cp-{epoch:03d}.weights.h5"
 
@@ -60,11 +60,13 @@ def test_an_unbuilt_model_with_a_scheduler():
 
 
 def test_the_best_is_read_from_the_names():
-    filepath, scores = "run/{epoch}-{score:.1f}.keras", Scripted([0.5, 0.2, 0.3, 0.1])
+    filepath, scores = "run/{epoch}-{score:.1f}.keras", Scripted([0.5, 0.2, 0.3, 0.4, 0.1])
     best = {"monitor": "score", "mode": "min", "save_best_only": True}
     fit(linear(), keras.callbacks.ModelCheckpoint, filepath, scores, epochs=2, **best)
-    fit(linear(), ModelCheckpoint, filepath, scores, epochs=4, **best)
-    assert names_in("run", "*.keras") == ["1-0.5.keras", "2-0.2.keras", "4-0.1.keras"]
+    fit(linear(), ModelCheckpoint, filepath, scores, epochs=3, **best)
+    assert checkpoints.best("run").path.name == "2-0.2.keras"
+    fit(linear(), ModelCheckpoint, filepath, scores, epochs=5, **best)
+    assert names_in("run", "*.keras") == ["1-0.5.keras", "2-0.2.keras", "5-0.1.keras"]
 
 
 def test_a_half_written_file_is_passed_over():
@@ -102,8 +104,35 @@ def test_what_can_not_be_taken_over_is_said(capsys):
     fit(linear(0, keras.optimizers.Adam()), ModelCheckpoint, WEIGHTS, epochs=2)
     assert "Not restored: the optimizer's state" in capsys.readouterr().out
     linear().save("run/best.keras")
-    with pytest.warns(KerasxWarning, match="no epoch in its name"), pytest.raises(Crash):
-        fit(linear(), ModelCheckpoint, "run/best.keras", At(batch=1), epochs=1)
+    theirs = Path("run/best.keras").read_bytes()
+    with pytest.warns(KerasxWarning, match="no epoch in its name"):
+        fit(linear(), ModelCheckpoint, "run/best.keras", epochs=1)
+    assert Path("run/best.keras.state/best.keras.before").read_bytes() == theirs
+    with pytest.warns(KerasxWarning, match="has another `filepath`"):
+        fit(linear(), ModelCheckpoint, "run/cp-{epoch}-{loss:.2f}.keras", epochs=1)
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_tracked_log_keeps_its_rows(append):
+    log = keras.callbacks.CSVLogger("log.csv", append=append)
+    fit(linear(), keras.callbacks.ModelCheckpoint, WEIGHTS, log, epochs=3)
+    rows = Path("log.csv").read_bytes()
+    Path("run/cp-003.weights.h5").unlink()
+    log = keras.callbacks.CSVLogger("log.csv", append=append)
+    fit(linear(), ModelCheckpoint, WEIGHTS, log, epochs=3, track=[log])
+    assert Path("log.csv").read_bytes() == rows
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet_50_epoch_{:02d}.keras", "2024-05-01_cp-{:03d}.h5", "m{}-0.5.weights.h5"]
+)
+def test_the_epoch_is_the_number_that_varies(name):
+    for epoch in (1, 2, 10):
+        Path(name.format(epoch)).touch()
+    assert [each.epoch for each in checkpoints.list_checkpoints(".")] == [1, 2, 10]
+    Path("fold-1-07.keras").touch()
+    with pytest.raises(checkpoints.CheckpointError, match="Which number"):
+        checkpoints.list_checkpoints(".")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from kerasx import KerasxWarning
 from kerasx.data import Batches
 from tests.data.recorder import ROWS, recorder, rows_seen
-from tests.support import X, Y, bits, classifier, linear
+from tests.support import X, Y, bits, classifier, linear, only_on
 
 pytestmark = pytest.mark.filterwarnings("error:Your input ran out of data", "error:`shuffle=True`")
 
@@ -158,3 +158,15 @@ def test_the_default_seed_follows_keras_and_a_saved_one_wins():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Batches(**{"x": X, **arguments})
+
+
+@only_on("tensorflow")
+def test_text_is_served_and_ragged_rows_are_refused():
+    import tensorflow as tf
+
+    model = keras.Sequential([keras.Input((1,), dtype="string"), keras.layers.Hashing(100)])
+    for text in (np.array([["a"], ["é"]], object), np.array([["a"], ["é"]])):
+        hashes = model.predict(Batches(text, shuffle=False), verbose=0)
+        np.testing.assert_array_equal(hashes, model(tf.constant(text)))
+    with pytest.raises(ValueError, match="must be dense"):
+        Batches(tf.ragged.constant([[1, 2], [3]]))

@@ -1,16 +1,31 @@
 import functools
 import itertools
+import os
 import random
+import signal
+import subprocess
 
 import keras
 import numpy as np
 import pytest
 
-from kerasx import KerasxWarning
+from kerasx import KerasxWarning, checkpoints
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.data import Batches, Resumable
 from tests.data.recorder import ROWS, recorder, rows_seen
-from tests.support import At, Crash, X, Y, bits, linear, only_on, outcome, stop_at, train
+from tests.support import (
+    At,
+    Crash,
+    X,
+    Y,
+    bits,
+    in_process,
+    linear,
+    only_on,
+    outcome,
+    stop_at,
+    train,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("error:Your input ran out of data", "error:`shuffle=True`"),
@@ -251,3 +266,66 @@ def test_open_dimensions_and_strings():
 def test_bad_sources(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_an_endless_source_and_a_fresh_model():
+    """To build the model, Keras lists every index that the data claims to have."""
+    data = Resumable(lambda epoch: itertools.repeat((X, Y)))
+    assert data.num_batches < 100
+    model = linear()
+    model.fit(data, steps_per_epoch=3, verbose=0)
+    assert model.optimizer.iterations.numpy() == 3
+
+
+def test_a_failure_in_a_stream_is_not_taken_for_its_end():
+    def failing(epoch):
+        yield from [(X, Y)] * 3
+        raise OSError("The disk is gone")
+
+    with pytest.raises(Exception, match="The disk is gone"):
+        linear().fit(Resumable(failing), verbose=0)
+
+
+def test_a_dataset_with_a_generator_of_its_own_is_named():
+    class Drifting(Shuffling):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0] + len(self.asked), ROWS[:1]
+
+    saved, resumed = Resumable(Drifting(), seed=0), Resumable(Drifting(), seed=0)
+    rows_of(saved, 0)
+    saved.load_state_dict({**saved.state_dict(), "passes": 1})
+    resumed.load_state_dict(saved.state_dict())
+    with pytest.warns(KerasxWarning, match="doesn't give the batches"):
+        rows_of(resumed, 1)
+
+
+def test_worker_init_fn_sees_the_dataset():
+    torch = pytest.importorskip("torch")
+
+    class Offset(NoisyRows):
+        offset = 1
+
+        def __getitem__(self, index):
+            return ROWS[0] + self.offset, ROWS[0]
+
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.offset += 6
+
+    source = torch.utils.data.DataLoader(Offset(), 18, num_workers=1, worker_init_fn=start)
+    assert rows_of(Resumable(source), 0) == [[7] * 18]
+
+
+def signal_the_group(folder, kind):
+    os.setsid()
+    group = At(lambda: subprocess.run(["sh", "-c", "kill -TERM 0"]), batch=1)
+    source = Shuffling(workers=2, use_multiprocessing=True, max_queue_size=1)
+    data = Resumable(source if kind == "PyDataset" else loader(num_workers=1, prefetch_factor=1))
+    train(recorder(), folder, data=data, after=[group])
+
+
+@pytest.mark.parametrize("kind", ["PyDataset", "DataLoader"])
+def test_workers_outlast_a_signal_to_the_whole_group(kind, tmp_path):
+    if kind == "DataLoader":
+        pytest.importorskip("torch")
+    assert in_process(signal_the_group, tmp_path / "run", kind) == -signal.SIGTERM
+    assert checkpoints.latest("run").step == 2

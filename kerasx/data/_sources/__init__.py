@@ -67,6 +67,8 @@ class FeedSource(Source):
 
 
 class GrainSource(Source):
+    jumps = True
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 

@@ -2,6 +2,9 @@
 
 import abc
 import itertools
+import os
+import signal
+import threading
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -19,6 +22,8 @@ _END = object()
 class Source(abc.ABC):
     # Whether a pass depends on the object's having gone through the passes before it.
     remembers_passes = False
+    # Whether it gets to a position without reading what comes before.
+    jumps = False
 
     @abc.abstractmethod
     def length(self, number: int, seed: Key) -> int | None:
@@ -73,3 +78,19 @@ def replay(batches: Iterator[Any], count: int) -> Iterator[Any]:
                 f"{done}."
             )
     return batches
+
+
+def outlast_group_signals() -> None:
+    """For a worker process. A scheduler signals the whole group, but the batch must be finished."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    held, parent = {signal.SIGINT, signal.SIGTERM}, os.getppid()
+
+    def obey_only_the_parent() -> None:
+        while True:
+            received = signal.sigwaitinfo(held)
+            if received.si_pid == parent and received.si_signo == signal.SIGTERM:
+                os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()

@@ -11,13 +11,13 @@ import numpy as np
 
 from kerasx import _generators
 from kerasx._messages import warn
-from kerasx.data._sources.base import Key, Source
+from kerasx.data._sources.base import Key, Source, outlast_group_signals
 
 _worker_dataset: Any = None
 
 
 class PyDatasetSource(Source):
-    remembers_passes = True
+    remembers_passes = jumps = True
 
     def __init__(self, dataset: keras.utils.PyDataset, shuffle: bool) -> None:
         self._dataset, self._shuffle = dataset, shuffle
@@ -64,7 +64,7 @@ class PyDatasetSource(Source):
     def _read_with_workers(self, tasks: Iterator[tuple[int, Key]]) -> Iterator[Any]:
         dataset = self._dataset
         if dataset.use_multiprocessing:
-            pool = multiprocessing.Pool(dataset.workers, _set_worker_dataset, (dataset,))
+            pool = multiprocessing.Pool(dataset.workers, _start_worker, (dataset,))
             results = (pool.apply_async(_worker_item, task) for task in tasks)
         else:
             # Threads share the global generators, so those can't be seeded for each batch.
@@ -83,9 +83,10 @@ def _seeded_item(dataset: keras.utils.PyDataset, index: int, key: Key) -> Any:
         return dataset[index]
 
 
-def _set_worker_dataset(dataset: keras.utils.PyDataset) -> None:
+def _start_worker(dataset: keras.utils.PyDataset) -> None:
     global _worker_dataset
     _worker_dataset = dataset
+    outlast_group_signals()
 
 
 def _worker_item(index: int, key: Key) -> Any:

@@ -1,11 +1,12 @@
 """A PyTorch `DataLoader` as a source."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerasx import _generators
-from kerasx.data._sources.base import Key, Source, replay, seeded_iterator
+from kerasx.data._sources.base import Key, Source, outlast_group_signals, replay, seeded_iterator
 
 
 class DataLoaderSource(Source):
@@ -15,6 +16,7 @@ class DataLoaderSource(Source):
         self._loader = loader
         self._is_iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self.jumps = self.length(0, ()) is not None
         inner = getattr(self._sampler, "sampler", None)
         self._parts = [loader, self._sampler, inner]
         generators = filter(None, (getattr(part, "generator", None) for part in self._parts))
@@ -38,20 +40,22 @@ class DataLoaderSource(Source):
         for part in (*self._parts, loader.dataset):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(number)
-        if self.length(number, seed) is None:
+        start_worker = functools.partial(_start_worker, loader.worker_init_fn)
+        if not self.jumps:
             loader = copy.copy(loader)
             # Workers that stay would carry their generators from pass to pass.
-            vars(loader)["persistent_workers"] = False
+            vars(loader).update(persistent_workers=False, worker_init_fn=start_worker)
             return replay(seeded_iterator(loader, key), start)
         with _generators.seeded(key):
             plan = list(self._sampler)
-        options = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
+        options = ("num_workers", "pin_memory", "timeout", "prefetch_factor")
         return iter(
             torch.utils.data.DataLoader(
                 _PlannedBatches(loader.dataset, loader.collate_fn, plan, loader.batch_sampler, key),
                 batch_size=None,
                 sampler=range(start, len(plan)),
                 collate_fn=_unchanged,
+                worker_init_fn=start_worker,
                 generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
                 multiprocessing_context=loader.multiprocessing_context,
                 **{name: getattr(loader, name) for name in options},
@@ -60,22 +64,38 @@ class DataLoaderSource(Source):
 
 
 class _PlannedBatches:
-    """A pass as a dataset of batches, so that it can start anywhere and needs no given worker."""
+    """A pass as a dataset of batches, so that it can start anywhere and needs no given worker.
+
+    Its attributes are the user's dataset's, as that is what `get_worker_info().dataset` should be.
+    """
 
     def __init__(
         self, dataset: Any, collate: Callable[[Any], Any], plan: list[Any], batched: Any, key: Key
     ) -> None:
-        self.dataset, self._collate, self._plan, self._key = dataset, collate, plan, key
-        self._is_batched = batched is not None
+        self.__dict__["_parts"] = dataset, collate, plan, batched is not None, key
 
     def __getitem__(self, index: int) -> Any:
-        rows = self._plan[index]
-        with _generators.seeded((*self._key, index)):
-            if not self._is_batched:
-                return self._collate(self.dataset[rows])
-            if getattr(self.dataset, "__getitems__", None):
-                return self._collate(self.dataset.__getitems__(rows))
-            return self._collate([self.dataset[row] for row in rows])
+        dataset, collate, plan, is_batched, key = self._parts
+        with _generators.seeded((*key, index)):
+            if not is_batched:
+                return collate(dataset[plan[index]])
+            if getattr(dataset, "__getitems__", None):
+                return collate(dataset.__getitems__(plan[index]))
+            return collate([dataset[row] for row in plan[index]])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_parts":
+            raise AttributeError(name)
+        return getattr(self._parts[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._parts[0], name, value)
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    outlast_group_signals()
+    if worker_init_fn:
+        worker_init_fn(worker)
 
 
 def _unchanged(batch: Any) -> Any:
