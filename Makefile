@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the tests are known to pass on.
 TORCH ?= torch==2.13.0
+# tensorflow-addons, the reference for the triplet losses, needs an environment of its own.
+ADDONS_BASE_PYTHON ?= python3.11
 
 BIN := $(VENV)/bin
+ADDONS := $(VENV)/addons
 PYTEST := $(BIN)/python -m pytest -q --numprocesses=2
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint addons-fixture benchmarks
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -14,7 +17,8 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
 
-test-all: test $(VENV)/.backends
+test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/python
+test-all: test $(VENV)/.backends $(ADDONS)/.installed
 	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
 	KERAS_BACKEND=jax $(PYTEST)
 	KERAS_BACKEND=torch $(PYTEST)
@@ -24,6 +28,16 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+addons-fixture: $(ADDONS)/.installed
+	$(ADDONS)/bin/python tests/losses/addons_reference.py tests/fixtures/addons 0
+
+benchmarks: export OMP_WAIT_POLICY = PASSIVE
+benchmarks: $(VENV)/.backends $(ADDONS)/.installed
+	$(BIN)/python benchmarks/triplets.py
+	$(BIN)/python benchmarks/retrieval.py
+	for backend in tensorflow jax torch; do for script in checkpoint steps; do \
+		KERAS_BACKEND=$$backend $(BIN)/python benchmarks/$$script.py || exit; done; done
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -32,5 +46,10 @@ $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.backends: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,jax,torch]" "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,jax,torch]" "$(TORCH)" pytorch-metric-learning
+	touch $@
+
+$(ADDONS)/.installed: | $(BIN)/python
+	$(ADDONS_BASE_PYTHON) -m venv $(ADDONS)
+	$(ADDONS)/bin/python -m pip install --quiet tensorflow==2.15.1 tensorflow-addons==0.23.0
 	touch $@

@@ -14,6 +14,7 @@ from keras.src.backend.common import global_state, masking, stateless_scope, sym
 from keras.src.callbacks.monitor_callback import MonitorCallback
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
+from keras.src.trainers.compile_utils import MetricsList
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 from keras.src.utils import io_utils, naming, python_utils
 
@@ -24,6 +25,7 @@ get_mask: Callable[[Any], Any] = masking.get_keras_mask
 set_mask: Callable[[Any, Any], None] = masking.set_keras_mask
 match_ranks: Callable[[Any, Any], tuple[Any, Any]] = loss_module.squeeze_or_expand_to_same_rank
 # On TensorFlow, a `Loss` divides its mean by the number of replicas.
+divided: Callable[[Any], Any] = loss_module.scale_loss_for_distribution
 undivided: Callable[[Any], Any] = loss_module.unscale_loss_for_distribution
 is_inferring_shapes: Callable[[], bool] = symbolic_scope.in_symbolic_scope
 current_scope: Callable[[], keras.StatelessScope] = stateless_scope.get_stateless_scope
@@ -196,6 +198,24 @@ def metrics_of_submodels(model: keras.Model) -> list[keras.Metric]:
 
 def mark_lower_is_better(metric: keras.Metric) -> None:
     metric._direction = "down"
+
+
+class LowerIsBetter(MetricsList):
+    """Tells `mode="auto"` about some metrics. It looks for them only inside such a list."""
+
+    def __init__(self, metrics: list[keras.Metric]) -> None:
+        super().__init__(metrics, name="directions")
+        for metric in metrics:
+            mark_lower_is_better(metric)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return []
+
+    def reset_state(self) -> None: ...
+
+    def result(self) -> dict[str, Any]:
+        return {}
 
 
 def scope_values(scope: keras.StatelessScope) -> dict[int, Any]:

@@ -1,5 +1,6 @@
 """Callbacks for Keras's standard `model.fit`."""
 
 from kerasx.callbacks.model_checkpoint import ModelCheckpoint
+from kerasx.callbacks.retrieval_scores import RetrievalScores
 
-__all__ = ["ModelCheckpoint"]
+__all__ = ["ModelCheckpoint", "RetrievalScores"]

@@ -60,7 +60,8 @@ class Saver(Hooks):
         if not self._has_begun_step:
             self._has_begun_step = True
             self._resumer.enter_first_step()
-            self._signals.install()  # Until now there was nothing to save, and perhaps a long replay.
+            # Until now there was nothing to save, and perhaps a long replay.
+            self._signals.install()
 
     def _batch_end(self, logs: Logs) -> None:
         self._logs = logs

@@ -91,7 +91,7 @@ def list_checkpoints(path: PathLike) -> list[Checkpoint]:
 
     Example:
         >>> print(kerasx.checkpoints.list_checkpoints("run"))  # doctest: +ELLIPSIS
-        epoch  step ... loss  val_loss  path
+        epoch  step  loss  val_loss  path
             1     4 ...epoch-0001-step-00000004
             2     8 ...epoch-0002-step-00000008
 

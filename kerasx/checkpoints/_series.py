@@ -1,6 +1,7 @@
 """All that one `filepath` holds: its Keras files, its states, and which of them are the best."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -195,4 +196,6 @@ def _changes(name: str, old: Any, new: Any) -> list[str]:
 
 
 def infer_mode(model: keras.Model, monitor: str) -> str | None:
+    if re.fullmatch(r"val_(recall_at_\d+|map_at_r|r_precision)", monitor):
+        return "max"
     return compat.infer_mode(model, monitor) or ("min" if monitor.endswith("loss") else None)

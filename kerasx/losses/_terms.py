@@ -1,13 +1,15 @@
 """The terms of a combined loss: their `Loss` objects, their names and their metrics."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras import ops
 
 from kerasx import _keras_compat as compat
+from kerasx._messages import warn
 
 
 def as_loss(identifier: Any) -> keras.Loss:
@@ -40,13 +42,41 @@ def evaluate(name: str, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weigh
             "their whole structures. Wrap it in a function that picks its parts, or compile with a "
             "dict that has a loss for each output."
         )
-    value = loss(y_true, y_pred, sample_weight)
+    if keras.tree.is_nested(sample_weight):
+        raise ValueError(
+            f"The loss {name!r} gets all outputs at once, so `sample_weight` must be one array. "
+            "Put weights for each output among the labels."
+        )
+    with _masked_like_outputs(name, loss, y_pred):
+        value = loss(y_true, y_pred, sample_weight)
     if tuple(value.shape) != ():
         raise ValueError(
             f"Each term must reduce to a scalar, but {name!r} has reduction={loss.reduction!r}."
         )
     is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
     return value if is_wide else ops.cast(value, "float32")
+
+
+@contextlib.contextmanager
+def _masked_like_outputs(name: str, loss: keras.Loss, y_pred: Any) -> Iterator[None]:
+    """Keras looks for a mask on the predictions as a whole, so it misses those in a structure."""
+    leaves = keras.tree.flatten(y_pred) if keras.tree.is_nested(y_pred) else []
+    masks = {id(mask): mask for mask in map(compat.get_mask, leaves) if mask is not None}
+    call = loss.call
+
+    def masked_call(labels: Any, predictions: Any) -> Any:
+        values = call(labels, predictions)
+        fitting = [mask for mask in masks.values() if tuple(mask.shape) == tuple(values.shape)]
+        if len(fitting) > 1:
+            warn(f"The outputs have different masks, so none is applied to the loss {name!r}.")
+        elif fitting:
+            compat.set_mask(values, fitting[0])
+        return values
+
+    with contextlib.ExitStack() as stack:
+        if masks:
+            stack.callback(compat.shadow(loss, "call", masked_call))
+        yield
 
 
 @keras.saving.register_keras_serializable("kerasx")

@@ -91,7 +91,7 @@ class Combined(keras.Loss):
         if self.has_schedules and not (is_driven or compat.is_inferring_shapes()):
             raise ValueError(
                 f"The weights of {list(self._schedules)} are schedules, which need the step: pass "
-                "`combined.callback()` to `fit`, or train with `kerasx.models.Supervised`."
+                "`combined.callback()` to `fit` or `evaluate`, or use `kerasx.models.Supervised`."
             )
         values = ops.stack(list(terms))
         if log_variances is not None:
@@ -110,7 +110,7 @@ class Combined(keras.Loss):
         return _StepTeller(self)
 
     def get_weights(self) -> dict[str, float]:
-        """Each term's weight now."""
+        """Each term's weight now. Under `Supervised`, its `term_weights` knows the step."""
         return dict(zip(self.names, ops.convert_to_numpy(self._weights()).tolist(), strict=True))
 
     def set_weights(self, weights: Sequence[float] | Mapping[str, float]) -> None:
@@ -149,14 +149,18 @@ class Combined(keras.Loss):
         # Lists, as Keras doesn't keep the order of a dict.
         weights = [self._schedules[n] if math.isnan(w) else w for n, w in self._numbers().items()]
         parts = {"losses": list(self.losses.values()), "weights": weights}
-        own = {"name": self.name, "names": self.names, "weighting": self.weighting}
+        own: dict[str, Any] = {"name": self.name, "names": self.names, "weighting": self.weighting}
+        own["step"] = int(self._step.value)
         return {**keras.saving.serialize_keras_object(parts), **own}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Combined":
         config = keras.saving.deserialize_keras_object(config)
         losses = dict(zip(config.pop("names"), config.pop("losses"), strict=True))
-        return cls(losses, **config)
+        step = config.pop("step")
+        combined = cls(losses, **config)
+        combined._step.write(np.array(step, "int32"))
+        return combined
 
     def _numbers(self) -> dict[str, float]:
         return dict(zip(self.names, self._fixed.value.tolist(), strict=True))
@@ -185,6 +189,8 @@ class Combined(keras.Loss):
         for name, weight in weights.items():
             if name not in self.losses:
                 raise ValueError(f"`weights` has the unknown name {name!r}. Known: {self.names}")
+            if getattr(weight, "shape", None) == ():
+                weight = float(ops.convert_to_numpy(weight))
             is_number = isinstance(weight, numbers.Real) and math.isfinite(weight)
             if not (is_number or (schedules and isinstance(weight, LearningRateSchedule))):
                 kinds = "a finite number or a Keras schedule" if schedules else "a finite number"

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasx import _keras_compat as compat
 from kerasx._named_optimizers import members_of
 from kerasx.models import _backend
-from kerasx.models._step import OptimizerName, Step, add_up, scalar
+from kerasx.models._step import OptimizerName, Step, add_up, regularizers, scalar
 
 
 class Logbook:
@@ -16,6 +17,7 @@ class Logbook:
 
     def __init__(self) -> None:
         self.trackers: dict[str, keras.Metric] = {}
+        self.directions = compat.LowerIsBetter([])
         self.names: list[str] = []
         self.term_names: set[str] = set()
         self.has_compiled_metrics = False
@@ -35,6 +37,8 @@ class Logbook:
                 wanted[_named(update.optimizer, "skipped_steps")] = keras.metrics.Sum
                 wanted[_named(update.optimizer, "loss_scale")] = keras.metrics.Mean
         self.trackers = {n: self.trackers.get(n) or kind(name=n) for n, kind in wanted.items()}
+        losses = [n for n in self._means if n in step.term_names or n.endswith("_loss")]
+        self.directions = compat.LowerIsBetter([self.trackers[name] for name in losses])
         self.names = [*results, *logs, *self.trackers]
 
     def record(
@@ -76,7 +80,8 @@ def logs_of(step: Step, returned: Any, training_terms: Collection[str]) -> dict[
     if step.losses or (step.applied_losses and "loss" not in logs):
         logs["loss"] = ops.stop_gradient(add_up([*step.losses, *step.applied_losses]))
     elif "loss" not in logs and training_terms and set(training_terms) <= set(logs):
-        logs["loss"] = add_up([logs[name] for name in sorted(training_terms)])
+        terms = [logs[name] for name in sorted(training_terms)]
+        logs["loss"] = add_up(terms + regularizers(step.model.trainable_variables))
     return logs
 
 

@@ -41,12 +41,18 @@ class Step:
     targets: dict[OptimizerName, list[keras.Variable]] = dataclasses.field(default_factory=dict)
     updates: list[Update] = dataclasses.field(default_factory=list)
     metric_results: dict[str, Any] | None = None
-    _unapplied: dict[OptimizerName, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    has_stale_results: bool = False
+    # Of each optimizer's last gradients: their loss until they are applied, and their soundness.
+    _unapplied: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
+    _is_finite: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, loss_fn: LossFn, variables: Variables, has_aux: bool) -> tuple[Any, Any]:
         """Returns the total, with regularizers and `add_loss` terms, and `loss_fn`'s result."""
+        results = self.metric_results
         with compat.collecting_losses(self.model) as added:
             result = loss_fn()
+        # On JAX, what was read in there belongs to the trace of the gradient.
+        self.has_stale_results |= self.metric_results is not results
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError(
                 "With `has_aux=True`, `loss_fn` must return `(loss, aux)`. "
@@ -57,8 +63,7 @@ class Step:
             self.term_names.update(terms)
         named = terms if isinstance(terms, Mapping) else {"its result": terms}
         parts = [scalar(f"`loss_fn` must return scalars, but {n}", t) for n, t in named.items()]
-        added += [each.regularizer(each) for each in variables if each.regularizer is not None]
-        parts += [ops.sum(_widened(each)) for each in added]
+        parts += [ops.sum(_widened(each)) for each in added] + regularizers(variables)
         if not parts:
             raise ValueError(
                 "There is no loss: `loss_fn` returned no terms, and no layer added any."
@@ -79,22 +84,26 @@ class Step:
             return optimizer.scale_loss(share), (total, result)
 
         gradients, (total, result) = _backend.differentiate(objective, variables)
+        if all(gradient is None for gradient in gradients):
+            raise ValueError(
+                "The loss depends on none of `variables`. The model must run inside `loss_fn`."
+            )
         return total, result, gradients
 
     def unscale(
         self, total: Any, gradients: list[Any], name: OptimizerName, optimizer: keras.Optimizer
     ) -> list[Any]:
-        """The true gradients. After an overflow they are zero, and the next `apply` is skipped."""
+        """The true gradients. After an overflow they are zero, and applying them is skipped."""
         gradients = _each(_backend.dense, gradients)
         if _backend.replicas() > 1 and not self.is_rehearsal:
             gradients = _backend.sum_over_replicas(gradients)
         is_finite = None
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            _, earlier = self._unapplied.get(name, (None, None))
+            earlier = self._is_finite[name] if name in self._unapplied else None
             is_finite = _all_finite(gradients, earlier)
             # Or a two-pass method would carry NaN into its second pass's batch statistics.
             gradients = _each(lambda each: ops.where(is_finite, each, 0), gradients)
-        self._unapplied[name] = total, is_finite
+        self._unapplied[name], self._is_finite[name] = total, is_finite
         scale = _scale(optimizer)
         return (
             gradients if scale is None else _each(lambda g: g / ops.cast(scale, g.dtype), gradients)
@@ -109,7 +118,7 @@ class Step:
         transform: Callable[[list[Any], list[keras.Variable]], Sequence[Any]] | None,
     ) -> Any:
         """Applies true gradients. Returns the loss that they came from, if that is known."""
-        total, is_finite = self._unapplied.pop(name, (None, None))
+        total, is_finite = self._unapplied.pop(name, None), self._is_finite.get(name)
         is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         if is_scaled or self.wants_diagnostics:
             is_finite = _all_finite(gradients, is_finite)
@@ -149,6 +158,11 @@ def scalar(complaint: str, value: Any) -> Any:
         found = f"has shape {tuple(value.shape)}" if is_number else f"is a {type(value).__name__}"
         raise ValueError(f"{complaint} {found}. Take a mean, as `ops.mean` or `mean_loss` does.")
     return _widened(value)
+
+
+def regularizers(variables: Variables) -> list[Any]:
+    regularized = (each for each in variables if each.regularizer is not None)
+    return [ops.sum(_widened(each.regularizer(each))) for each in regularized]
 
 
 def add_up(parts: Sequence[Any]) -> Any:

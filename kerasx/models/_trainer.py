@@ -46,6 +46,18 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
     """
 
     optimizer: keras.Optimizer
+    test_function: Any
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Keras's examples override `metrics` to list their own. The trainer's must stay in."""
+        super().__init_subclass__(**kwargs)
+        if isinstance(own := vars(cls).get("metrics"), property):
+
+            def metrics(self: PortableTrainer) -> list[keras.Metric]:
+                both = [*own.__get__(self), *vars(PortableTrainer)["metrics"].__get__(self)]
+                return list({id(each): each for each in both}.values())
+
+            cls.metrics = property(metrics)  # type: ignore[method-assign, assignment]
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -128,6 +140,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         in_use = logbook.has_compiled_metrics or (progress.step and progress.step.is_rehearsal)
         unused = None if in_use else compat.compiled_metrics(self)
         found = [*super().metrics, *compat.metrics_of_submodels(self), *logbook.trackers.values()]
+        found.append(logbook.directions)
         return list({id(each): each for each in found if each is not unused}.values())
 
     def compute_metrics(
@@ -136,6 +149,9 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         """Updates the compiled metrics, which are then logged. Returns the metrics' results."""
         if compiled := compat.compiled_metrics(self):
             compiled.update_state(y, y_pred, sample_weight)
+        return self.__read_metrics()
+
+    def __read_metrics(self) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for metric in self.__keras_metrics():
             result = metric.result()
@@ -256,7 +272,10 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         finally:
             progress.step = previous
         terms = () if phase.training else progress.train.logbook.term_names
-        return step, logs_of(step, returned, terms)
+        logs = logs_of(step, returned, terms)
+        if step.has_stale_results:
+            step.metric_results = self.__read_metrics()
+        return step, logs
 
     def __rehearse(self, portable: Callable[[Any], Any], phase: Phase) -> None:
         rehearsals = []
@@ -281,6 +300,8 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
                 if self._kerasx.auto_scale_loss:  # Some layers may only now exist.
                     self.optimizer = _compiling.with_loss_scaling(self, self.optimizer)
                 _compiling.build_optimizers(self, step.targets)
+                if step.term_names != phase.logbook.term_names:
+                    self.test_function = None  # Its `loss` may be the sum of these terms.
             phase.logbook.plan(step, logs, [metric.name for metric in self.__keras_metrics()])
         if compat.compiled_metrics(self) and step.metric_results is None:
             method = "train_step" if phase.training else "test_step"

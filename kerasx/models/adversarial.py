@@ -14,7 +14,8 @@ class Adversarial(StepModel):
     """A generative adversarial network, with an optimizer and a loss scale for each side.
 
     Each step trains the discriminator on real and generated rows, and then the generator, with the
-    non-saturating loss (Goodfellow et al. 2014). Calling the model calls the generator.
+    non-saturating loss (Goodfellow et al. 2014). Sample weights count for the real rows. Calling
+    the model calls the generator.
 
     Example:
         >>> generator, discriminator = keras.layers.Dense(4), keras.layers.Dense(1)
@@ -62,11 +63,13 @@ class Adversarial(StepModel):
                 f"Received: {sorted(names) or 'a single optimizer'}"
             )
         [critic] = names - {"generator"}
-        real, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        real, _, weights = keras.utils.unpack_x_y_sample_weight(data)
         fake = ops.stop_gradient(self._generate(real, training=True))
         return {
             **self.minimize(
-                lambda: self._discriminator_loss(real, fake, True), self.discriminator, critic
+                lambda: self._discriminator_loss(real, fake, weights, True),
+                self.discriminator,
+                critic,
             ),
             **self.minimize(
                 lambda: self._generator_loss(self._generate(real, True), True),
@@ -76,13 +79,13 @@ class Adversarial(StepModel):
         }
 
     def test_step(self, data: Any) -> Any:
-        real, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        real, _, weights = keras.utils.unpack_x_y_sample_weight(data)
         # Fixed noise: evaluating must not move the generator that training draws from.
         noise = keras.random.normal((ops.shape(real)[0], self.latent_dim), seed=0)
         fake = self.generator(noise, training=False)
         return {
             **self.evaluate_loss(
-                lambda: self._discriminator_loss(real, fake, False), self.discriminator
+                lambda: self._discriminator_loss(real, fake, weights, False), self.discriminator
             ),
             **self.evaluate_loss(lambda: self._generator_loss(fake, False), self.generator),
         }
@@ -100,14 +103,16 @@ class Adversarial(StepModel):
         noise = keras.random.normal((ops.shape(real)[0], self.latent_dim), seed=self.seed_generator)
         return self.generator(noise, training=training)
 
-    def _discriminator_loss(self, real: Any, fake: Any, training: bool) -> dict[str, Any]:
-        loss = self._judged(real, 1.0, training) + self._judged(fake, 0.0, training)
+    def _discriminator_loss(
+        self, real: Any, fake: Any, weights: Any, training: bool
+    ) -> dict[str, Any]:
+        loss = self._judged(real, 1.0, training, weights) + self._judged(fake, 0.0, training)
         return {"discriminator_loss": loss}
 
     def _generator_loss(self, fake: Any, training: bool) -> dict[str, Any]:
         return {"generator_loss": self._judged(fake, 1.0, training)}
 
-    def _judged(self, rows: Any, label: float, training: bool) -> Any:
+    def _judged(self, rows: Any, label: float, training: bool, weights: Any = None) -> Any:
         verdicts = self.discriminator(rows, training=training)
         loss = self.loss or keras.losses.BinaryCrossentropy(from_logits=True)
-        return self.mean_loss(loss, ops.ones_like(verdicts) * label, verdicts)
+        return self.mean_loss(loss, ops.ones_like(verdicts) * label, verdicts, weights)

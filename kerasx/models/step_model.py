@@ -95,8 +95,7 @@ class StepModel(PortableTrainer):
 
         Returns:
             What `loss_fn` returned, and an unscaled, dense gradient for each variable, averaged
-            over the replicas. After an overflow they are zero, and the optimizer's next
-            `apply_gradients` is skipped.
+            over the replicas. After an overflow they are zero, and `apply_gradients` skips them.
         """
         step, listed = _step(self, "gradients"), _resolve(self, variables)
         targets = _trainable(listed)
@@ -105,6 +104,8 @@ class StepModel(PortableTrainer):
         found = dict(
             zip(map(id, targets), step.unscale(total, gradients, name, chosen), strict=True)
         )
+        if step.is_rehearsal:
+            listed = _resolve(self, variables)  # The pass may have built some layers.
         return result, zero_filled([found.get(id(variable)) for variable in listed], listed)
 
     def apply_gradients(

@@ -10,7 +10,7 @@ from keras import ops
 from kerasx import _keras_compat as compat
 from kerasx import _optimizers
 from kerasx._messages import check_choice
-from kerasx.losses._terms import as_loss
+from kerasx.losses import _terms
 from kerasx.losses.combined import Combined
 from kerasx.models.step_model import StepModel
 
@@ -72,6 +72,7 @@ class Supervised(StepModel):
             raise ValueError(
                 f"A `Combined` has its own `weights`. Received: loss_weights={loss_weights!r}"
             )
+        self._has_loss_weights = loss_weights is not None
         with _optimizers.strategy_scope(self):
             self.loss_state.reset(loss)
         super().compile(optimizer, loss, loss_weights, *args, **kwargs)
@@ -122,7 +123,10 @@ class Supervised(StepModel):
                 terms = {f"{name}_loss": compat.undivided(v) for name, v in values.items()}
                 total = self.loss.total(list(terms.values()), self.loss_state.log_variances)
             elif not isinstance(self.loss, dict) and _count(y) != _count(y_pred):
-                total = self.mean_loss(as_loss(self.loss), y, y_pred, sample_weight)
+                if self._has_loss_weights:
+                    raise ValueError("For `loss_weights` with these labels, pass `loss` as a list.")
+                loss = _terms.as_loss(self.loss)
+                total = compat.undivided(_terms.evaluate(loss.name, loss, y, y_pred, sample_weight))
             else:
                 total = self.compute_loss(x, y, y_pred, sample_weight, training)
         return total, (terms, y, y_pred)

@@ -1,5 +1,6 @@
 import functools
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -133,7 +134,8 @@ def test_a_new_object_jumps_to_the_batches_that_another_came_to(kind):
     assert len(expected[0]) >= 5
     if not kind.startswith("Grain"):  # Its order is the same in each pass, as in Keras.
         assert expected[1] != expected[2]
-    for number, start in [(0, 3), (2, 0), (2, 2)]:
+    # Training never gets past the first pass of endless data.
+    for number, start in [(0, 7)] if "repeated" in kind else [(0, 3), (2, 0), (2, 2)]:
         keras.utils.set_random_seed(start)
         resumed = Resumable(SOURCES[kind](), seed=0)
         resumed.sample(0)
@@ -317,6 +319,7 @@ def test_worker_init_fn_sees_the_dataset():
 
 def signal_the_group(folder, kind):
     os.setsid()
+    multiprocessing.set_start_method("fork", force=True)  # As in a script's own process.
     group = At(lambda: subprocess.run(["sh", "-c", "kill -TERM 0"]), batch=1)
     source = Shuffling(workers=2, use_multiprocessing=True, max_queue_size=1)
     data = Resumable(source if kind == "PyDataset" else loader(num_workers=1, prefetch_factor=1))

@@ -265,3 +265,52 @@ def train_on_two_replicas():
 @only_on("tensorflow")
 def test_two_replicas_give_what_one_does():
     assert in_process(train_on_two_replicas) == 0
+
+
+def test_a_loss_that_depends_on_nothing_is_an_error():
+    def step(model, loss, data):
+        loss()
+        model.apply_gradients(model.gradients(lambda: ops.mean(data[0]))[1])
+
+    model = with_step(step)
+    model.compile("sgd")
+    with pytest.raises(ValueError, match="must run inside `loss_fn`"):
+        model.fit(X, TARGETS, verbose=0)
+
+
+def test_an_overflow_skips_every_application_of_its_gradients():
+    class Split(Regressor):
+        def train_step(self, data):
+            _, gradients = self.gradients(lambda: self.error(data))
+            for gradient, variable in zip(gradients, self.trainable_variables, strict=True):
+                self.apply_gradients([gradient + 1], [variable])
+
+    model = Split("mixed_float16")
+    model.compile("sgd")
+    model.train_on_batch(X, TARGETS * 1000)
+    assert not any(each.any() for each in model.get_weights())
+
+
+def test_the_habits_of_keras_examples():
+    """A `metrics` property, metrics updated beside the loss, and an evaluation before training."""
+
+    class Habitual(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.rows = keras.metrics.Sum(name="rows")
+
+        @property
+        def metrics(self):
+            return [self.rows]
+
+        def error(self, data):
+            self.rows.update_state(ops.ones_like(data[1]))
+            self.compute_metrics(*data, self.dense(data[0]))
+            return super().error(data)
+
+    model = Habitual()
+    model.compile(keras.optimizers.SGD(0.0))
+    model.evaluate(X, TARGETS, verbose=0)
+    history = model.fit(X, TARGETS, validation_data=(X, TARGETS), verbose=0).history
+    assert history["rows"] == history["val_rows"] == [37]
+    assert history["val_loss"] == pytest.approx(history["loss"])

@@ -26,7 +26,9 @@ WEIGHTS = np.linspace(0.5, 2, len(X), dtype="float32")
 
 def regularized():
     keras.utils.set_random_seed(0)
-    first = keras.layers.Dense(6, kernel_regularizer="l2", activity_regularizer="l1")
+    # On TensorFlow, stock `fit` can't add a half-precision activity loss.
+    activity = "l1" if keras.config.dtype_policy().name == "float32" else None
+    first = keras.layers.Dense(6, kernel_regularizer="l2", activity_regularizer=activity)
     middle = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
     last = keras.layers.Dense(3, activation="softmax", dtype="float32")
     return keras.Sequential([keras.Input((4,)), first, *middle, last])
@@ -258,3 +260,20 @@ def test_sparse_gradients():
         for model in (stock, ours):
             model.fit(Y[:, None], X[:, 0], verbose=0)
         assert_close(ours, stock)
+
+
+def test_a_term_over_several_outputs_gets_their_mask_and_can_be_monitored():
+    def first(labels, predictions):
+        return keras.losses.mean_squared_error(labels, predictions["a"])
+
+    tokens = keras.Input((2,), dtype="int32")
+    embedded = keras.layers.Embedding(2, 1, "zeros", mask_zero=True)(tokens)
+    model = Supervised(
+        keras.Model(tokens, {name: keras.layers.Dense(1)(embedded) for name in "ab"})
+    )
+    model.compile(keras.optimizers.SGD(0.0), [first])
+    x, y = np.array([[1, 0]]), np.array([[[2.0], [100.0]]])
+    stop = keras.callbacks.EarlyStopping("first_loss")
+    assert model.fit(x, y, epochs=5, callbacks=[stop], verbose=0).history["first_loss"] == [4, 4]
+    with pytest.raises(ValueError, match="`sample_weight` must be one array"):
+        model.loss(y, model(x), (np.ones(1), np.ones(1)))

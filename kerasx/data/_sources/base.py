@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import multiprocessing
 import os
 import signal
 import threading
@@ -82,15 +83,16 @@ def replay(batches: Iterator[Any], count: int) -> Iterator[Any]:
 
 def outlast_group_signals() -> None:
     """For a worker process. A scheduler signals the whole group, but the batch must be finished."""
-    if not hasattr(signal, "sigwaitinfo"):
+    held, parent = {signal.SIGINT, signal.SIGTERM}, multiprocessing.parent_process()
+    if parent is None or not hasattr(signal, "sigtimedwait"):
         return
-    held, parent = {signal.SIGINT, signal.SIGTERM}, os.getppid()
 
     def obey_only_the_parent() -> None:
-        while True:
-            received = signal.sigwaitinfo(held)
-            if received.si_pid == parent and received.si_signo == signal.SIGTERM:
-                os._exit(0)
+        while parent.is_alive():
+            received = signal.sigtimedwait(held, 1)
+            if received and (received.si_pid, received.si_signo) == (parent.pid, signal.SIGTERM):
+                break
+        os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, held)
     threading.Thread(target=obey_only_the_parent, daemon=True).start()

@@ -48,11 +48,15 @@ def differentiate(
 ) -> tuple[list[Any], Any]:
     outer = compat.scope_values(compat.current_scope())
 
+    is_connected: list[bool] = []
+
     def function(values: list[Any]) -> tuple[Any, Any]:
         start = {**outer, **dict(zip(map(id, variables), values, strict=True))}
         with keras.StatelessScope() as scope:
             compat.scope_values(scope).update(start)
             loss, aux = objective()
+        # JAX would give zeros. A loss that depends on the values is a tracer of their kind.
+        is_connected.append(type(loss) is type(values[0]))
         ended = compat.scope_values(scope)
         assigned = {key: value for key, value in ended.items() if value is not start.get(key)}
         # A mask is an attribute of a tensor, and wouldn't come out with it.
@@ -65,7 +69,7 @@ def differentiate(
     for leaf, mask in zip(jax.tree.leaves(aux), masks, strict=True):
         if mask is not None:
             compat.set_mask(leaf, mask)
-    return gradients, aux
+    return gradients if all(is_connected) else [None] * len(variables), aux
 
 
 def apply(

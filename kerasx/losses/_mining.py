@@ -1,0 +1,128 @@
+"""Finds the semi-hard triplets of a batch, in quadratic memory and without gradients.
+
+Once they are found, the sum of their hinges is linear in the distances. The result is a matrix of
+coefficients: +1 for each positive whose hinge is active, and -1 for the negative that it was given.
+Negatives at the very same distance share that.
+"""
+
+from typing import Any, NamedTuple
+
+from keras import ops
+
+_INFINITY = float("inf")
+# With more positives for an anchor than this, one sort is quicker than a pass for each.
+_MOST_PASSES = 24
+# Sorting takes a dozen matrices, so a large batch is sorted a block of anchors at a time.
+_BLOCK = 512
+
+
+class Classes(NamedTuple):
+    """For each row, where its class is in `order`, the rows sorted by label."""
+
+    order: Any
+    start: Any
+    size: Any
+    rank: Any
+
+    @classmethod
+    def of(cls, labels: Any) -> "Classes":
+        count = ops.shape(labels)[0]
+        order = ops.cast(ops.argsort(labels), "int32")
+        place = ops.cast(ops.argsort(order), "int32")
+        ordered = ops.take(labels, order)
+        is_new = ops.cast(ordered != ops.concatenate([ordered[:1], ordered[:-1]]), "int32")
+        number = ops.take(ops.cumsum(is_new), place)
+        sizes = ops.segment_sum(ops.ones_like(number), number, count)
+        start = ops.take(ops.cumsum(sizes) - sizes, number)
+        return cls(order, start, ops.take(sizes, number), place - start)
+
+    @property
+    def positives(self) -> Any:
+        """For each anchor; none if it has no negative."""
+        return ops.where(self.size < ops.shape(self.size)[0], self.size - 1, 0)
+
+
+def semihard(distances: Any, labels: Any, classes: Classes, margin: Any) -> tuple[Any, Any]:
+    """Returns the coefficients, and the sum of each anchor's hinges."""
+    same = labels[:, None] == labels[None, :]
+    return ops.cond(
+        ops.max(classes.positives) <= _MOST_PASSES,
+        lambda: _by_passes(distances, same, classes, margin),
+        lambda: _in_blocks(distances, same, classes.positives, margin),
+    )
+
+
+def _by_passes(distances: Any, same: Any, classes: Classes, margin: Any) -> tuple[Any, Any]:
+    """Pass `r` deals with the `r`th positive of every anchor at once."""
+    count, positives = ops.shape(distances)[0], classes.positives
+    rows = ops.arange(count, dtype="int32")
+    flat = ops.reshape(distances, (-1,))
+    negatives = ops.where(same, -_INFINITY, distances)
+    farthest = ops.max(negatives, axis=1)
+
+    def take_pass(number: Any, coefficients: Any, hinges: Any) -> tuple[Any, Any, Any]:
+        partner = ops.take(classes.order, classes.start + (classes.rank + number) % classes.size)
+        positive = ops.take(flat, rows * count + partner)
+        farther = ops.where(negatives > positive[:, None], negatives, _INFINITY)
+        negative = ops.minimum(ops.min(farther, axis=1), farthest)
+        hinge = positive - negative + margin
+        is_active = (number <= positives) & (hinge >= 0)
+        active = ops.cast(is_active, distances.dtype)
+        chosen = ops.cast(negatives == negative[:, None], distances.dtype)
+        share = active / ops.maximum(ops.sum(chosen, axis=1), 1)
+        is_partner = rows[None, :] == ops.where(is_active, partner, -1)[:, None]
+        coefficients = ops.where(is_partner, 1, coefficients - chosen * share[:, None])
+        return number + 1, coefficients, hinges + ops.where(is_active, hinge, 0)
+
+    passes = ops.max(positives)
+    start = ops.ones((), "int32"), ops.zeros_like(distances), ops.zeros_like(farthest)
+    _, coefficients, hinges = ops.while_loop(lambda number, *_: number <= passes, take_pass, start)
+    return coefficients, hinges
+
+
+def _in_blocks(distances: Any, same: Any, positives: Any, margin: Any) -> tuple[Any, Any]:
+    count = distances.shape[0]
+    spans = (
+        [slice(at, at + _BLOCK) for at in range(0, count, _BLOCK)] if count else [slice(0, None)]
+    )
+    blocks = [_by_sorting(distances[s], same[s], positives[s], s.start, margin) for s in spans]
+    coefficients, hinges = (ops.concatenate(parts) for parts in zip(*blocks, strict=True))
+    return coefficients, hinges
+
+
+def _by_sorting(
+    distances: Any, same: Any, positives: Any, first: int, margin: Any
+) -> tuple[Any, Any]:
+    """In a sorted row, a positive's negative is the next one after it, or else the last."""
+    (height, count), dtype = ops.shape(distances), distances.dtype
+    rows = ops.arange(height, dtype="int32")[:, None]
+
+    def gather(matrix: Any, cells: Any) -> Any:
+        return ops.take(ops.reshape(matrix, (-1,)), cells)
+
+    def add_up(values: Any, cells: Any) -> Any:
+        flat = ops.segment_sum(
+            ops.reshape(values, (-1,)), ops.reshape(cells, (-1,)), height * count
+        )
+        return ops.reshape(flat, (height, count))
+
+    # A negative that is only as far as a positive must come before it.
+    nudged = ops.where(same, distances + (ops.abs(distances) * 2**-23 + 1e-37), distances)
+    columns = ops.cast(ops.argsort(nudged, axis=1), "int32")
+    cells = rows * count + columns
+    ordered, is_negative = gather(distances, cells), ~gather(same, cells)
+    is_positive = ~is_negative & (columns != rows + first) & (positives[:, None] > 0)
+
+    # Negatives at one distance make a group. A negative gets its own, a positive its choice.
+    negatives = ops.where(is_negative, ordered, -_INFINITY)
+    before = ops.pad(negatives[:, :-1], ((0, 0), (1, 0)), constant_values=-_INFINITY)
+    opens_group = is_negative & (negatives != before)
+    opened = ops.cumsum(ops.cast(opens_group, "int32"), axis=1)
+    number = ops.minimum(opened - ops.cast(is_negative, "int32"), opened[:, -1:] - 1)
+    group = rows * count + ops.maximum(number, 0)
+
+    hinge = ordered - gather(add_up(ops.where(opens_group, ordered, 0), group), group) + margin
+    active = ops.cast(is_positive & (hinge >= 0), dtype)
+    shares = add_up(active, group) / ops.maximum(add_up(ops.cast(is_negative, dtype), group), 1)
+    coefficients = add_up(ops.where(is_negative, -gather(shares, group), active), cells)
+    return coefficients, ops.sum(active * hinge, axis=1)
