@@ -54,6 +54,8 @@ class Fit:
         # Acts after all the members, wherever they are listed: the checkpoints' joint work.
         self.closer: Hooks | None = None
         self.feed: Feed | None = None  # The training data, if it is tracked.
+        self.epochs_per_cycle: int | None = None  # Set by `fit_cycles`.
+        self.has_freeze_schedule = False
         self.executed = 1  # Batches in the last execution.
         self.is_paused = False  # Whether training was stopped within the epoch.
         # A run that resumes within an epoch, on untracked data, first consumes what it has had.

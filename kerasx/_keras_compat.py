@@ -344,6 +344,11 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     return tracked + [v for v in carried if isinstance(v, keras.Variable) and id(v) not in known]
 
 
+def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Those that were made to be trained, whether they are frozen now or not."""
+    return list(layer._trainable_variables)
+
+
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     if isinstance(layer, keras.Sequential):
         # It also tracks a functional copy of itself.

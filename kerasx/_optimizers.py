@@ -1,6 +1,7 @@
 """Moves an optimizer to another set of variables."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 
 import keras
@@ -12,19 +13,28 @@ from kerasx._named_optimizers import leaves
 
 def build(
     model: keras.Model, optimizer: keras.Optimizer, targets: Sequence[keras.Variable]
-) -> None:
-    """Builds an optimizer for `targets`. If it was built, all state that still applies is kept."""
+) -> bool:
+    """Builds an optimizer for `targets`, with all the state that still applies.
+
+    Returns whether there was anything to do.
+    """
     if optimizer.built and _same(compat.optimized_variables(optimizer), targets):
-        return
+        return False
     variables = _places.variable_places(_places.layer_places(model))
     before = _places.optimizer_variable_places(optimizer, variables)
-    if optimizer.built:
+    was_built = optimizer.built
+    if was_built:
         compat.unbuild_optimizer(optimizer)
     with strategy_scope(model):
         optimizer.build(list(targets))
     for place, variable in _places.optimizer_variable_places(optimizer, variables).items():
         if before.get(place, variable) is not variable:
             variable.assign(before[place])
+        elif was_built and place not in before and place.endswith("/average"):
+            # From zero, the average would shrink the weight when it is applied.
+            source = re.sub(r"^(inner_\d+/)+|/average$", "", place)
+            variable.assign(keras.ops.copy(variables[source].value))
+    return True
 
 
 def learning_rates(model: keras.Model) -> list[keras.Variable]:

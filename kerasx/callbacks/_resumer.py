@@ -134,7 +134,7 @@ class Resumer:
 
     def _feed_opens(self, feed: Feed) -> None:
         fit = self._fit
-        if fit.feed is None and fit.is_current:
+        if fit.feed in (None, feed) and fit.is_current:
             fit.feed = feed
             if fit.to_skip:
                 fit.count_skipped(fit.to_skip)

@@ -39,8 +39,10 @@ class Saver(Hooks):
 
     def _prepare(self) -> None:
         fit = self._fit
-        own = [member for member in fit.members if isinstance(member, Stateful)]
+        own: list[Any] = [member for member in fit.members if isinstance(member, Stateful)]
+        own += [fit.feed] if fit.feed else []
         self._run = Run(fit.model, self._series, [*self._tracked, *own])
+        self._run.expects_other_frozen_set = fit.has_freeze_schedule
         self._resumer = Resumer(fit, self.run)
         self._resumer.restore_model(self._live_steps.pop() if len(self._live_steps) == 1 else None)
 

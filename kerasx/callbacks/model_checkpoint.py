@@ -14,7 +14,7 @@ from kerasx import _keras_compat as compat
 from kerasx._fit import FitCallback, Logs
 from kerasx._messages import check_choice, check_int, check_positive, warn
 from kerasx.callbacks._saver import Saver
-from kerasx.checkpoints import _tracking
+from kerasx.checkpoints import _start, _tracking
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._schedule import Schedule
 from kerasx.checkpoints._series import Record, Series
@@ -56,6 +56,7 @@ class ModelCheckpoint(FitCallback):
         every_seconds: Also saves the state when this much time has passed since the last save.
         background: Whether training goes on while the state is written.
         metadata: JSON to store with the run. A change on resume is named in a warning.
+        every_n_cycles: In `fit_cycles`, takes the place of `every_n_epochs`.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class ModelCheckpoint(FitCallback):
         every_seconds: float | None = None,
         background: bool = True,
         metadata: Any = None,
+        every_n_cycles: int | None = None,
     ) -> None:
         super().__init__()
         self.filepath = _check_filepath(filepath, save_weights_only)
@@ -101,6 +103,13 @@ class ModelCheckpoint(FitCallback):
         self.track = _check_track(track)
         self.max_to_keep = None if max_to_keep is None else check_int("max_to_keep", max_to_keep)
         self.every_n_epochs = check_int("every_n_epochs", every_n_epochs)
+        self.every_n_cycles = every_n_cycles
+        is_by_cycle = every_n_cycles is not None and check_int("every_n_cycles", every_n_cycles)
+        if is_by_cycle and (save_freq, every_n_epochs) != ("epoch", 1):
+            raise ValueError(
+                "`every_n_cycles` can't go with `save_freq` or `every_n_epochs`. "
+                f"Received: save_freq={save_freq!r}, every_n_epochs={every_n_epochs!r}"
+            )
         self.every_seconds = every_seconds
         if every_seconds is not None:
             check_positive("every_seconds", every_seconds)
@@ -121,6 +130,12 @@ class ModelCheckpoint(FitCallback):
         self.initial_value_threshold = value
         if self._series:
             self._series.record.best = value
+
+    def saved_epochs(self, model: keras.Model) -> int:
+        """The epoch at which a `fit` of `model` would go on, by the names of the files alone."""
+        if self.resume is not True and model not in self._ends:
+            return 0
+        return _start.likely_epoch(Filepath(self.filepath))
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
@@ -151,12 +166,16 @@ class ModelCheckpoint(FitCallback):
                 "ModelCheckpoint must be listed after the callbacks in its `track`, but in "
                 f"`callbacks` the {type(callback).__name__} {fault}."
             )
-        threshold = self.initial_value_threshold
+        threshold, epochs = self.initial_value_threshold, self.every_n_epochs
+        if self.every_n_cycles:
+            if not fit.epochs_per_cycle:
+                raise ValueError("`every_n_cycles` needs `kerasx.fit_cycles`, not `model.fit`.")
+            epochs = self.every_n_cycles * fit.epochs_per_cycle
         self._series = Series(
             Filepath(self.filepath),
             Schedule(
                 every_n_batches=None if self.save_freq == "epoch" else int(self.save_freq),
-                every_n_epochs=self.every_n_epochs if self.save_freq == "epoch" else None,
+                every_n_epochs=epochs if self.save_freq == "epoch" else None,
                 every_seconds=self.every_seconds,
             ),
             Record(

@@ -57,7 +57,13 @@ def non_finite(saved: dict[str, Any], arrays: Arrays) -> str | None:
     return None
 
 
-def restore(model: keras.Model, saved: dict[str, Any], arrays: Arrays, training: bool) -> None:
+def restore(
+    model: keras.Model,
+    saved: dict[str, Any],
+    arrays: Arrays,
+    training: bool,
+    warn_of_frozen: bool = True,
+) -> None:
     """Assigns the variables. With `training`, also the frozen set and the optimizers."""
     compat.sync_state(model)
     with _optimizers.strategy_scope(model):
@@ -67,7 +73,12 @@ def restore(model: keras.Model, saved: dict[str, Any], arrays: Arrays, training:
     targets = _prefixed(_MODEL, {**variables, **_native_state(layers)})
     _check("model", targets, arrays, _MODEL, layers)
     if training:
-        targets.update(_restore_training_setup(model, saved, arrays, layers, variables))
+        targets.update(_match_optimizers(model, saved, arrays, layers, variables))
+        if (changed := _restore_frozen_set(model, saved, layers, variables)) and warn_of_frozen:
+            warn(
+                "The checkpoint's frozen set differs from the script's, and wins. It differs in: "
+                f"{_some(changed, ', ')}. To train another set, start a new folder."
+            )
         for loss, state in zip(_combined_losses(model), saved["losses"], strict=False):
             loss.load_state_dict(_codec.decode(state))
     _warn_of_lookalikes(saved, layers, training)
@@ -101,14 +112,14 @@ def restore_metrics(model: keras.Model, arrays: Arrays) -> None:
         variable.assign(arrays[key])
 
 
-def _restore_training_setup(
+def _match_optimizers(
     model: keras.Model,
     saved: dict[str, Any],
     arrays: Arrays,
     layers: Layers,
     variables: Mapping[str, keras.Variable],
 ) -> dict[str, keras.Variable]:
-    """Restores the frozen set, and returns the optimizers' variables, built to match it."""
+    """Builds the optimizers for the variables that they had, and returns their own."""
     optimizers = _places.optimizer_places(layers)
     built_for = {
         place: compat.optimized_variables(optimizer)
@@ -138,7 +149,6 @@ def _restore_training_setup(
             elif optimizer.built:
                 compat.unbuild_optimizer(optimizer)
         raise
-    _restore_frozen_set(model, saved, layers, variables)
     return targets
 
 
@@ -178,22 +188,20 @@ def _restore_frozen_set(
     saved: dict[str, Any],
     layers: Layers,
     variables: Mapping[str, keras.Variable],
-) -> None:
+) -> list[str]:
+    """Returns the names of what it has changed."""
     frozen, trainable = set(saved["frozen_layers"]), set(saved["trainable_variables"])
     known = {place: layers[place] for place in saved["build_configs"] if place in layers}
     changed = [layer.name for place, layer in known.items() if layer.trainable == (place in frozen)]
     changed = changed or [v.path for p, v in variables.items() if v.trainable != (p in trainable)]
     if not changed:
-        return
+        return []
     for place, layer in known.items():
         compat.set_own_trainable(layer, place not in frozen)
     for place, variable in variables.items():
         variable.trainable = place in trainable
     _optimizers.retrace(model)
-    warn(
-        "The checkpoint's frozen set differs from the script's, and wins. It differs in: "
-        f"{_some(changed, ', ')}. To train another set, start a new folder."
-    )
+    return changed
 
 
 def _check(

@@ -41,6 +41,7 @@ class Run:
         self.series = series
         self.tracked = _tracking.name_all(tracked)
         self.history = History()
+        self.expects_other_frozen_set = False
         self.state: State | None = None
         self.arrays: Arrays = {}
         self._adapters = {name: _tracking.adapt(item) for name, item in self.tracked.items()}
@@ -121,7 +122,8 @@ class Run:
 
     def restore_model(self) -> None:
         assert self.state
-        _model_state.restore(self.model, self.state.content["model"], self.arrays, training=True)
+        saved, is_expected = self.state.content["model"], self.expects_other_frozen_set
+        _model_state.restore(self.model, saved, self.arrays, True, warn_of_frozen=not is_expected)
 
     def restore_tracked(self, skip: type | tuple[()] = ()) -> list[str]:
         """Also restores the global generators. Returns the names that only one side has."""

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from kerasx._messages import warn
 from kerasx.checkpoints import _codec, _keras_files, _store
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
+from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._format import State
 from kerasx.checkpoints._series import Series
+from kerasx.checkpoints._writer import Writer
 
 
 def find(all_series: Sequence[Series]) -> State | Checkpoint | None:
@@ -32,6 +34,14 @@ def find(all_series: Sequence[Series]) -> State | Checkpoint | None:
     files = [each for series in all_series for each in _keras_checkpoints(series)]
     _warn_of_what_is_passed_over(all_series)
     return _keras_files.newest_whole(sorted(files, key=lambda each: each.epoch))
+
+
+def likely_epoch(filepath: Filepath) -> int:
+    """Where `find` will start, unless the newest checkpoint is damaged. It opens no file."""
+    Writer.settle()
+    if states := _store.Store(filepath.store_folder).states():
+        return _store.age_order(states[-1])[0]
+    return max((each.epoch for each in _keras_files.matching(filepath)), default=0)
 
 
 def erase(series: Series) -> None:

@@ -73,6 +73,14 @@ class Feed(keras.utils.PyDataset, abc.ABC):
     def position(self) -> Position:
         return self.reading.position() if self.reading else self._position
 
+    def announced_length(self) -> int | None:
+        """The length of an epoch that Keras is told. It must be the same after a restart."""
+        return self.pass_length(0) or None
+
+    def go_to(self, passes: int) -> None:
+        self.stop_reading()
+        self._position = Position(passes)
+
     def stop_reading(self) -> None:
         if self.reading and (self.reading.taken or self.reading.has_ended):
             self._position = self.reading.position()
@@ -106,7 +114,7 @@ class Feed(keras.utils.PyDataset, abc.ABC):
             return self.reading.length  # Keras is opening its iterator.
         if self._epoch_starting:
             return None
-        length = self.pass_length(0) or None
+        length = self.announced_length()
         return compat.judged_length(length, lambda: Judge(self, length))
 
     def on_epoch_begin(self) -> None:

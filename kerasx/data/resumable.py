@@ -56,6 +56,7 @@ class Resumable(Feed):
             )
         self.source = source
         self._source = _sources.adapt(source, shuffle, self._trained)
+        self.first_pass = 0  # Where `sample` looks.
         self._samples: list[Any] = []
         # Checksums of recent batches, and of the one that a restored state vouches for.
         self._checksums: dict[Position, int] = {}
@@ -71,14 +72,13 @@ class Resumable(Feed):
             batches = self._read(number, start - 1)
             self._compare(next(batches, None), *expected)
             return batches
-        # A finished pass of a function isn't worth making again.
-        if expected and not isinstance(self._source, _sources.FunctionSource):
+        if expected and not self._source.is_drawn_anew:
             self._compare(next(self._read(*expected[0]), None), *expected)
         return self._read(number, start)
 
     def sample(self, index: int) -> Any:
         if not self._samples:
-            batches = list(itertools.islice(self._source.read(0, 0, (self.seed,)), 2))
+            batches = list(itertools.islice(self._source.read(self.first_pass, 0, (self.seed,)), 2))
             if not batches:
                 raise ValueError(f"`source` has no batches. Received: source={self.source!r}")
             if keras.backend.backend() == "tensorflow":

@@ -42,11 +42,7 @@ def evaluate(name: str, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weigh
             "their whole structures. Wrap it in a function that picks its parts, or compile with a "
             "dict that has a loss for each output."
         )
-    if keras.tree.is_nested(sample_weight):
-        raise ValueError(
-            f"The loss {name!r} gets all outputs at once, so `sample_weight` must be one array. "
-            "Put weights for each output among the labels."
-        )
+    check_sample_weight(name, sample_weight)
     with _masked_like_outputs(name, loss, y_pred):
         value = loss(y_true, y_pred, sample_weight)
     if tuple(value.shape) != ():
@@ -55,6 +51,14 @@ def evaluate(name: str, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weigh
         )
     is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
     return value if is_wide else ops.cast(value, "float32")
+
+
+def check_sample_weight(name: str, sample_weight: Any) -> None:
+    if keras.tree.is_nested(sample_weight):
+        raise ValueError(
+            f"The loss {name!r} gets all outputs at once, so `sample_weight` must be one array. "
+            "Put weights for each output among the labels."
+        )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Trains any Keras model on a sum of losses that each see everything."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,6 +78,12 @@ class Supervised(StepModel):
             self.loss_state.reset(loss)
         super().compile(optimizer, loss, loss_weights, *args, **kwargs)
 
+    @functools.wraps(StepModel.fit)
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.loss, Combined):
+            _terms.check_sample_weight(self.loss.names[0], kwargs.get("sample_weight"))
+        return super().fit(*args, **kwargs)
+
     def train_step(self, data: Any) -> Any:
         _, (terms, y, y_pred) = self.minimize(lambda: self._forward(data, True), has_aux=True)
         if self.loss_state.step is not None:
@@ -117,16 +124,18 @@ class Supervised(StepModel):
         if y is None:
             y = self._targets(x, y_pred)
         terms = {}
+        # Keras repeats one array of weights for each of the labels.
+        row_weights = keras.tree.flatten(sample_weight)[0]
         with self.loss_state.driving(self.loss):
             if isinstance(self.loss, Combined):
-                values = self.loss.terms(y, y_pred, sample_weight)
+                values = self.loss.terms(y, y_pred, row_weights)
                 terms = {f"{name}_loss": compat.undivided(v) for name, v in values.items()}
                 total = self.loss.total(list(terms.values()), self.loss_state.log_variances)
             elif not isinstance(self.loss, dict) and _count(y) != _count(y_pred):
                 if self._has_loss_weights:
                     raise ValueError("For `loss_weights` with these labels, pass `loss` as a list.")
                 loss = _terms.as_loss(self.loss)
-                total = compat.undivided(_terms.evaluate(loss.name, loss, y, y_pred, sample_weight))
+                total = compat.undivided(_terms.evaluate(loss.name, loss, y, y_pred, row_weights))
             else:
                 total = self.compute_loss(x, y, y_pred, sample_weight, training)
         return total, (terms, y, y_pred)

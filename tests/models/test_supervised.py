@@ -276,4 +276,4 @@ def test_a_term_over_several_outputs_gets_their_mask_and_can_be_monitored():
     stop = keras.callbacks.EarlyStopping("first_loss")
     assert model.fit(x, y, epochs=5, callbacks=[stop], verbose=0).history["first_loss"] == [4, 4]
     with pytest.raises(ValueError, match="`sample_weight` must be one array"):
-        model.loss(y, model(x), (np.ones(1), np.ones(1)))
+        model.fit(x, y, sample_weight=(np.ones(1), np.ones(1)))

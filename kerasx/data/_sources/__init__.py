@@ -14,11 +14,13 @@ from kerasx.data._sources.py_dataset import PyDatasetSource
 from kerasx.data._sources.tf_data import TFDataSource
 from kerasx.data._sources.torch_loader import DataLoaderSource
 
-__all__ = ["FunctionSource", "Source", "adapt"]
+__all__ = ["Source", "adapt"]
 
 
 def adapt(source: Any, shuffle: bool, trained: Callable[[], Position | None]) -> Source:
     """`trained` tells how far training has come, while there is any."""
+    if isinstance(source, Source):
+        return source
     if isinstance(source, keras.utils.PyDataset) and not isinstance(source, Feed):
         return PyDatasetSource(source, shuffle)
     is_function = callable(source) and not isinstance(source, Iterable)
@@ -92,6 +94,8 @@ def _own_pass(made: Source, number: int) -> int:
 
 class FunctionSource(Source):
     """A source of its own for each pass."""
+
+    is_drawn_anew = True
 
     def __init__(self, function: Callable[[int], Any], adapt: Callable[[Any], Source]) -> None:
         self._function, self._adapt = function, adapt

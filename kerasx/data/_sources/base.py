@@ -25,6 +25,8 @@ class Source(abc.ABC):
     remembers_passes = False
     # Whether it gets to a position without reading what comes before.
     jumps = False
+    # Whether going back to a finished pass means making its data again.
+    is_drawn_anew = False
 
     @abc.abstractmethod
     def length(self, number: int, seed: Key) -> int | None:

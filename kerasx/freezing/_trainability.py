@@ -1,0 +1,173 @@
+"""Changes which layers train, and brings the optimizer and the traced steps along."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from kerasx import _keras_compat as compat
+from kerasx import _optimizers, _places
+from kerasx.freezing import _patterns
+from kerasx.freezing._patterns import Layers, Patterns
+from kerasx.freezing._report import FreezeReport
+
+
+def freeze(model: keras.Model, patterns: Patterns, *, exclude: Patterns = ()) -> FreezeReport:
+    """Freezes the layers that match, from the next batch on, with no new `compile`.
+
+    The other variables keep their optimizer state.
+
+    Example:
+        >>> layers = [keras.layers.Dense(2, name=name) for name in ("stem", "body", "head")]
+        >>> network = keras.Sequential([keras.Input((2,)), *layers])
+        >>> kerasx.freeze(network, ".*", exclude="head").layers
+        ['stem', 'body']
+
+    Args:
+        model: Any Keras model.
+        patterns: A regex or a list of them. Each is tried with `re.match` on each layer's name, and
+            on its path below the model (`backbone/conv1_bn`). A container stands for all in it.
+        exclude: Patterns of layers to leave as they are.
+
+    Returns:
+        What was matched.
+
+    Raises:
+        ValueError: If a pattern is invalid or empty, or matches nothing. Nothing is changed.
+    """
+    return _change(model, patterns, exclude, trainable=False, batch_norm=True)
+
+
+def unfreeze(
+    model: keras.Model,
+    patterns: Patterns | None = None,
+    *,
+    exclude: Patterns = (),
+    batch_norm: bool = False,
+) -> FreezeReport:
+    """Lets the layers that match train, from the next batch on, with no new `compile`.
+
+    Example:
+        >>> layers = [keras.layers.Dense(2), keras.layers.BatchNormalization()]
+        >>> network = keras.Sequential([keras.Input((2,)), *layers])
+        >>> network.trainable = False
+        >>> kerasx.unfreeze(network).trainable_parameters
+        6
+
+    Args:
+        model: Any Keras model.
+        patterns: As in `freeze`. By default, all layers.
+        exclude: As in `freeze`.
+        batch_norm: Whether to unfreeze batch normalization too. Its statistics then move again,
+            which can undo what a pretrained model has learned.
+
+    Returns:
+        What was matched.
+    """
+    return _change(model, ".*" if patterns is None else patterns, exclude, True, batch_norm)
+
+
+def _change(
+    model: keras.Model, patterns: Patterns, exclude: Patterns, trainable: bool, batch_norm: bool
+) -> FreezeReport:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
+    layers = _patterns.layer_paths(model)
+    matches = _patterns.matches("patterns", patterns, layers)
+    if not matches:
+        raise ValueError(f"`patterns` must have a pattern. Received: patterns={patterns!r}")
+    spared = ids_in(_patterns.matches("exclude", exclude, layers).values())
+    spared |= set() if batch_norm else frozen_batch_norms(layers)
+    before = flags(model)
+    set_trainable(model, ids_in(matches.values()) - spared, trainable)
+    follow_flags(model, before)
+
+    def leaves(found: Layers) -> list[str]:
+        return [
+            path for path, layer in found.items() if id(layer) not in spared and _is_leaf(layer)
+        ]
+
+    listed = {pattern: leaves(found) for pattern, found in matches.items()}
+    union = {path for paths in listed.values() for path in paths}
+    in_order = [path for path in layers if path in union]
+    return FreezeReport(in_order, listed, _size(model.trainable_weights), _size(model.weights))
+
+
+def ids_in(selections: Iterable[Layers]) -> set[int]:
+    return {id(layer) for found in selections for layer in found.values()}
+
+
+def frozen_batch_norms(layers: Layers) -> set[int]:
+    kind = keras.layers.BatchNormalization
+    return {id(each) for each in layers.values() if isinstance(each, kind) and not each.trainable}
+
+
+def flags(model: keras.Model) -> list[bool]:
+    layers = _places.layer_places(model).values()
+    return [each.trainable for each in (*layers, *model.variables)]
+
+
+def set_trainable(model: keras.Model, chosen: set[int], trainable: bool) -> None:
+    """Sets the chosen layers' own variables. A model, or a parent of any that trains, stays on.
+
+    Under a frozen parent, Keras trains a child or doesn't, depending on who asks for its variables.
+    """
+
+    def visit(layer: keras.Layer, ancestors: set[int]) -> bool:
+        children = [each for each in compat.sublayers(layer) if id(each) not in ancestors]
+        below = [visit(child, ancestors | {id(layer)}) for child in children]
+        is_chosen = id(layer) in chosen
+        if is_chosen:
+            for variable in compat.own_trainable_weights(layer):
+                variable.trainable = trainable
+            if not (trainable or layer.built):
+                _freeze_what_it_builds(layer)
+        if (any(below) and (trainable or is_chosen)) or (is_chosen and trainable):
+            compat.set_own_trainable(layer, True)
+        elif is_chosen and not (children and isinstance(layer, keras.Model) and layer.built):
+            compat.set_own_trainable(layer, False)
+        return layer.trainable and not isinstance(layer, keras.layers.InputLayer)
+
+    visit(model, set())
+
+
+def follow_flags(model: keras.Model, before: list[bool]) -> None:
+    """Makes a compiled model train what is trainable now."""
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is None:
+        return
+    compat.sync_state(model)
+    is_changed = flags(model) != before
+    if isinstance(model, compat.BuildsItself):
+        is_changed = True  # It finds each optimizer's variables again, as it makes its step.
+    elif optimizer.built:
+        is_changed |= _optimizers.build(model, optimizer, model.trainable_variables)
+    if is_changed:
+        _optimizers.retrace(model)
+        compat.keep_assignments(model)
+
+
+def _freeze_what_it_builds(layer: keras.Layer) -> None:
+    """Keras passes the flag on to a layer's later variables, but not to its later sublayers."""
+    build = layer.build
+
+    @functools.wraps(build)
+    def frozen_build(*arguments: Any, **keywords: Any) -> None:
+        undo()
+        known = set(map(id, compat.sublayers(layer)))
+        layer.build(*arguments, **keywords)
+        for child in compat.sublayers(layer):
+            if id(child) not in known and not layer.trainable:
+                child.trainable = False
+
+    undo = compat.shadow(layer, "build", frozen_build)
+
+
+def _is_leaf(layer: keras.Layer) -> bool:
+    return not compat.sublayers(layer) or bool(compat.own_trainable_weights(layer))
+
+
+def _size(variables: Iterable[keras.Variable]) -> int:
+    return sum(math.prod(variable.shape) for variable in variables)
