@@ -45,7 +45,8 @@ def learning_rates(model: keras.Model) -> list[keras.Variable]:
 
 def separate_averages(model: keras.Model) -> None:
     """On JAX, applying EMA leaves a weight and its average one buffer, which no step can take."""
-    if keras.backend.backend() == "jax" and any(leaf.use_ema for leaf in leaves(model.optimizer)):
+    optimizer = getattr(model, "optimizer", None)
+    if keras.backend.backend() == "jax" and any(leaf.use_ema for leaf in leaves(optimizer)):
         for variable in model.trainable_variables:
             variable.assign(keras.ops.copy(variable.value))
 

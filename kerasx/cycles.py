@@ -9,7 +9,8 @@ from kerasx import _keras_compat as compat
 from kerasx._fit import FitCallback, Logs
 from kerasx._messages import check_int
 from kerasx.callbacks import ModelCheckpoint
-from kerasx.data._cycles import CycleFeed, CycleSource
+from kerasx.data._cycle_feed import CycleFeed
+from kerasx.data._cycle_source import CycleSource
 
 _INSTEAD = {
     **dict.fromkeys(("x", "y", "sample_weight"), "`make_data` gives the data"),
@@ -63,7 +64,7 @@ def fit_cycles(
     )
     callbacks = keras.tree.flatten(fit_kwargs.pop("callbacks", None) or [])
     first = _likely_first_epoch(model, callbacks) or fit_kwargs.get("initial_epoch", 0)
-    feed = CycleFeed(source, min(first, epochs - 1))
+    feed = CycleFeed(source, min(first, epochs - 1), model)
     has_bar = any(isinstance(each, keras.callbacks.ProgbarLogger) for each in callbacks)
     bar = [] if has_bar or fit_kwargs.get("verbose") == 0 else [_Progress(cycles, epochs_per_cycle)]
     callbacks = [_Cycles(feed, epochs_per_cycle), *callbacks, *bar]

@@ -143,3 +143,25 @@ def test_files_by_cycle_and_more_cycles_later():
 def test_mistakes(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit_cycles(linear(), **{"make_data": lambda cycle: (X, Y), "cycles": 2, **arguments})
+
+
+def test_sizes_that_the_model_leaves_open_may_change_and_labels_are_never_truncated():
+    layers = [
+        keras.layers.GlobalAveragePooling1D(),
+        keras.layers.Dense(1, kernel_initializer="zeros"),
+    ]
+    model = keras.Sequential([keras.Input((None, 1)), *layers])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+
+    def losses(*labels):
+        def make_data(cycle):
+            return np.ones((4, 2 + cycle, 1)), np.full(4, labels[cycle])
+
+        return fit_cycles(model, make_data, len(labels), verbose=0).history["loss"]
+
+    assert losses(0.5, 2, 3) == [0.25, 4, 9]
+    if BACKEND == "tensorflow":
+        with pytest.raises(ValueError, match=r"`make_data\(1\)` are"):
+            losses(1, 0.5)
+    else:
+        assert losses(1, 0.5) == [1, 0.25]

@@ -151,3 +151,67 @@ def test_optimizers():
     optimizer.build([second])
     assert compat.optimized_variables(inner)[0] is second
     assert [tuple(v.shape) for v in compat.own_optimizer_variables(inner)] == [(), (), (3,), (3,)]
+
+
+def test_a_model_that_builds_itself_is_shown_a_batch_before_fit():
+    class Seen(Exception):
+        pass
+
+    class Model(compat.BuildsItself, keras.Model):
+        def _see_data(self, first_batch):
+            raise Seen(first_batch())
+
+    model = Model()
+    model.compile("sgd", "mse", metrics=["mae"])
+    for start in (model.fit, model.evaluate, model.train_on_batch):
+        with pytest.raises(Seen) as seen:
+            start(X, Y)
+        assert seen.value.args[0][0].shape[1] == 4
+    assert model.metrics == [compat.loss_tracker(model), compat.compiled_metrics(model)]
+    assert float(compat.compiled_loss(model)(X, X + 2)) == pytest.approx(4)
+    compat.forget_compiled_objectives(model)
+    compat.mark_built(model)
+    assert (model.built, model.metrics) == (True, [compat.loss_tracker(model)])
+
+
+def test_added_losses_scopes_and_masks():
+    model = keras.Sequential([keras.layers.Masking(), keras.layers.ActivityRegularization(1.0)])
+    model(X)
+    with compat.collecting_losses(model) as added:
+        outputs = [model(X), model(X)]
+    assert len(added) == 2
+    mask = compat.get_mask(outputs[0])
+    compat.set_mask(other := outputs[0] + 1, mask)
+    assert compat.get_mask(other) is mask is not None
+
+    variable = keras.Variable(0.0)
+    with keras.StatelessScope() as scope:
+        variable.assign(1.0)
+        assert compat.current_scope() is scope
+    assert list(compat.scope_values(scope)) == [id(variable)]
+    assert not compat.is_inferring_shapes()
+
+
+def test_metrics_of_submodels_and_their_directions():
+    inner = linear()
+    inner.spread = spread = keras.metrics.Mean(name="spread")
+    outer = keras.Sequential([inner])
+    assert spread not in outer.metrics
+    assert compat.metrics_of_submodels(outer) == [spread]
+    assert compat.infer_mode(inner, "spread") is None
+    inner.directions = compat.LowerIsBetter([spread])
+    assert compat.infer_mode(inner, "spread") == "min"
+
+
+@only_on("jax")
+def test_an_assignment_after_the_last_batch_of_a_stream_is_kept():
+    model = linear()
+
+    def assign(batch, logs):
+        compat.sync_state(model)
+        model.layers[0].bias.assign([7.0])
+        compat.keep_assignments(model)
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=assign)
+    model.fit(((X, Y) for _ in range(2)), shuffle=False, callbacks=[callback], verbose=0)
+    assert model.layers[0].bias.numpy() == [7.0]

@@ -31,6 +31,7 @@ class RetrievalScores(FitCallback):
         k: As in `kerasx.metrics.retrieval_scores`.
         batch_size: For `predict`.
         encoder: The part of the model that gives the embeddings, if its output is something else.
+        prefix: What the logs' names start with.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class RetrievalScores(FitCallback):
         k: int | Iterable[int] = (1,),
         batch_size: int = 256,
         encoder: keras.Model | None = None,
+        prefix: str = "val_",
     ) -> None:
         super().__init__()
         self._classes, _ = retrieval.check_classes(labels)
@@ -53,12 +55,16 @@ class RetrievalScores(FitCallback):
         self.x = x
         self.k = retrieval.check_ks(k)
         self.batch_size = check_int("batch_size", batch_size)
+        if not isinstance(encoder, keras.Model | None):
+            raise TypeError(f"`encoder` must be a Keras model. Received: encoder={encoder!r}")
         self.encoder = encoder
-        self._names = [f"val_{name}" for name in retrieval.score_names(self.k)]
+        self._names = [f"{prefix}{name}" for name in retrieval.score_names(self.k)]
 
     def _prepare(self) -> None:
         members = self._fit.members
         for earlier in members[: members.index(self)]:
+            if isinstance(earlier, RetrievalScores) and set(earlier._names) & set(self._names):
+                raise ValueError("Each RetrievalScores in one `fit` needs a `prefix` of its own.")
             if isinstance(earlier, ModelCheckpoint) and earlier.monitor in self._names:
                 raise ValueError(
                     "RetrievalScores must be listed before the ModelCheckpoint that monitors "

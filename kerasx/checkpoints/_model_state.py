@@ -9,8 +9,7 @@ import numpy as np
 from kerasx import _arrays, _building, _optimizers, _places
 from kerasx import _keras_compat as compat
 from kerasx._messages import warn
-from kerasx._named_optimizers import leaves
-from kerasx.checkpoints import _codec
+from kerasx.checkpoints import _codec, _mismatch
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._codec import Arrays
 from kerasx.losses.combined import Combined
@@ -19,7 +18,6 @@ Layers = Mapping[str, keras.Layer]
 
 _MODEL = "model/"
 _METRICS = "metrics/"
-_MOST_PROBLEMS = 8
 
 
 def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
@@ -42,7 +40,7 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
         "losses": _codec.encode([each.state_dict() for each in _combined_losses(model)], "losses"),
         "optimizers": optimizers,
         "layer_names": {place: layer.name for place, layer in layers.items()},
-        "optimizer_classes": _optimizer_classes(layers),
+        "optimizer_classes": _mismatch.optimizer_classes(layers),
         **_frozen(layers, variables),
     }
 
@@ -71,17 +69,17 @@ def restore(
     layers = _places.layer_places(model)
     variables = _places.variable_places(layers)
     targets = _prefixed(_MODEL, {**variables, **_native_state(layers)})
-    _check("model", targets, arrays, _MODEL, layers)
+    _mismatch.check_shapes("model", targets, arrays, _MODEL, layers)
     if training:
         targets.update(_match_optimizers(model, saved, arrays, layers, variables))
         if (changed := _restore_frozen_set(model, saved, layers, variables)) and warn_of_frozen:
             warn(
                 "The checkpoint's frozen set differs from the script's, and wins. It differs in: "
-                f"{_some(changed, ', ')}. To train another set, start a new folder."
+                f"{_mismatch.some(changed, ', ')}. To train another set, start a new folder."
             )
         for loss, state in zip(_combined_losses(model), saved["losses"], strict=False):
             loss.load_state_dict(_codec.decode(state))
-    _warn_of_lookalikes(saved, layers, training)
+    _mismatch.warn_of_lookalikes(saved, layers, training)
     for key, variable in targets.items():
         _assign(variable, arrays[key])
     for layer in layers.values():
@@ -101,7 +99,7 @@ def unwrapped(saved: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Ar
 
 
 def metrics_fit(model: keras.Model, arrays: Arrays) -> bool:
-    return not _mismatches(_metrics(model), arrays, _METRICS)
+    return not _mismatch.mismatches(_metrics(model), arrays, _METRICS)
 
 
 def restore_metrics(model: keras.Model, arrays: Arrays) -> None:
@@ -140,7 +138,9 @@ def _match_optimizers(
                 _optimizers.build(model, optimizer, [variables[each] for each in wanted])
             own = _optimizer_variables(place, optimizer, variables)
             if wanted is not None or not optimizer.built:
-                _check(f"{type(optimizer).__name__} optimizer", own, arrays, _optimizer_key(place))
+                _mismatch.check_shapes(
+                    f"{type(optimizer).__name__} optimizer", own, arrays, _optimizer_key(place)
+                )
                 targets.update(own)
     except CheckpointError:
         for place, optimizer in optimizers.items():
@@ -150,30 +150,6 @@ def _match_optimizers(
                 compat.unbuild_optimizer(optimizer)
         raise
     return targets
-
-
-def _optimizer_classes(layers: Layers) -> dict[str, list[str]]:
-    optimizers = _places.optimizer_places(layers)
-    return {
-        place: [type(leaf).__name__ for leaf in leaves(each)] for place, each in optimizers.items()
-    }
-
-
-def _warn_of_lookalikes(saved: dict[str, Any], layers: Layers, training: bool) -> None:
-    """Names changes that leave every shape as it was."""
-    names = {place: layer.name for place, layer in layers.items()}
-    before = saved.get("layer_names", {})
-    swapped = [
-        name
-        for place, name in names.items()
-        if place in before and name != before[place] and layers[place].weights
-        if any(before.get(other) == name and names[other] == before[place] for other in names)
-    ]
-    if swapped:
-        warn(f"These layers have swapped places, and so get each other's weights: {swapped}.")
-    for place, classes in _optimizer_classes(layers).items() if training else ():
-        if classes != (old := saved["optimizer_classes"].get(place, classes)):
-            warn(f"The {place} was {' and '.join(old)}. Its state goes to {' and '.join(classes)}.")
 
 
 def _frozen(layers: Layers, variables: Mapping[str, keras.Variable]) -> dict[str, list[str]]:
@@ -202,32 +178,6 @@ def _restore_frozen_set(
         variable.trainable = place in trainable
     _optimizers.retrace(model)
     return changed
-
-
-def _check(
-    what: str, targets: Mapping[str, Any], arrays: Arrays, prefix: str, layers: Layers | None = None
-) -> None:
-    if problems := _mismatches(targets, arrays, prefix):
-        unbuilt = [layer.name for layer in (layers or {}).values() if not layer.built]
-        hint = f"\nThese layers are not built: {_some(unbuilt, ', ')}." if unbuilt else ""
-        listed = _some([f"- {problem}" for problem in problems], "\n")
-        raise CheckpointError(f"The {what} doesn't fit the checkpoint:\n{listed}{hint}")
-
-
-def _mismatches(targets: Mapping[str, Any], arrays: Arrays, prefix: str) -> list[str]:
-    problems = []
-    for key, variable in targets.items():
-        name, shape = key.removeprefix(prefix), tuple(variable.shape)
-        if isinstance(variable, keras.Variable):
-            name = f"{variable.path} (at {name})"
-        if key not in arrays:
-            problems.append(f"{name} has shape {shape}, and is not in the checkpoint")
-        elif arrays[key].shape != shape:
-            problems.append(f"{name} has shape {shape}, and {arrays[key].shape} in the checkpoint")
-    for key, values in arrays.items():
-        if key.startswith(prefix) and key not in targets:
-            problems.append(f"{key.removeprefix(prefix)} {values.shape} is only in the checkpoint")
-    return problems
 
 
 def _assign(variable: Any, values: np.ndarray) -> None:
@@ -277,8 +227,3 @@ def _optimizer_variables(
 
 def _prefixed(prefix: str, places: Mapping[str, Any]) -> dict[str, Any]:
     return {prefix + place: value for place, value in places.items()}
-
-
-def _some(items: list[str], separator: str) -> str:
-    more = [f"and {len(items) - _MOST_PROBLEMS} more"] if len(items) > _MOST_PROBLEMS else []
-    return separator.join(items[:_MOST_PROBLEMS] + more)

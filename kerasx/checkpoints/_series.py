@@ -196,6 +196,6 @@ def _changes(name: str, old: Any, new: Any) -> list[str]:
 
 
 def infer_mode(model: keras.Model, monitor: str) -> str | None:
-    if re.fullmatch(r"val_(recall_at_\d+|map_at_r|r_precision)", monitor):
+    if re.fullmatch(r".*(recall_at_\d+|map_at_r|r_precision)", monitor):
         return "max"
     return compat.infer_mode(model, monitor) or ("min" if monitor.endswith("loss") else None)

@@ -1,6 +1,6 @@
 """Batches of a few rows from each of a few classes, as metric learning needs them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,14 @@ class ClassBalanced(RowFeed):
 
     Args:
         x: An array, or a tuple, list or dict of them.
-        labels: The class of each row. Text is served as its rank among the sorted labels.
+        labels: The class of each row. Text, and numbers that need more than 32 bits, are served
+            as their ranks among the sorted labels.
         classes_per_batch: Classes in a batch.
         samples_per_class: Rows of each.
         steps: Batches in an epoch. By default, enough to hold as many rows as there are.
         seed: As in `Batches`.
         transform: As in `Batches`.
+        shuffle: False serves the same batches in every epoch, as validation needs.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class ClassBalanced(RowFeed):
         steps: int | None = None,
         seed: int | None = None,
         transform: Transform | None = None,
+        shuffle: bool = True,
     ) -> None:
         labels = as_labels(labels)
         self._classes, self._sizes = classes_of(labels)
@@ -50,13 +53,17 @@ class ClassBalanced(RowFeed):
             "classes_per_batch", classes_per_batch, self._sizes
         )
         self.samples_per_class = check_int("samples_per_class", samples_per_class)
-        served = labels if labels.dtype.kind in "biuf" else self._classes
+        self.shuffle = shuffle
+        served = labels if _survives_32_bits(labels) else self._classes
         super().__init__({"x": x, "labels": served}, seed, transform)
         enough = -(-self._rows // (self.classes_per_batch * self.samples_per_class))
         self.steps = enough if steps is None else check_int("steps", steps)
 
     def pass_length(self, number: int) -> int:
         return self.steps
+
+    def read_pass(self, number: int, start: int) -> Iterator[Any]:
+        return super().read_pass(number if self.shuffle else 0, start)
 
     def plan_pass(self, rng: np.random.Generator) -> Callable[[int], slice | np.ndarray]:
         sizes, width = self._sizes, self.classes_per_batch
@@ -100,9 +107,14 @@ def sample_classes(labels: Any, num_classes: int, *, seed: int | Sequence[int]) 
     """
     classes, sizes = classes_of(labels)
     count = _check_class_count("num_classes", num_classes, sizes)
-    parts = seed if isinstance(seed, Sequence) else [seed]
+    parts = seed if isinstance(seed, Iterable) else [seed]
     rng = np.random.default_rng([check_int("seed", part, minimum=0) for part in parts])
     return np.flatnonzero(np.isin(classes, rng.choice(len(sizes), count, replace=False)))
+
+
+def _survives_32_bits(labels: np.ndarray) -> bool:
+    narrow = {"b": "bool", "i": "int32", "u": "int32", "f": "float32"}.get(labels.dtype.kind)
+    return narrow is not None and bool(np.all(labels.astype(narrow) == labels))
 
 
 def _check_class_count(name: str, count: int, sizes: np.ndarray) -> int:

@@ -20,7 +20,7 @@ _GLOB_STAR = re.compile(r"(?<!\\)([\w/])\*")
 
 
 def layer_paths(model: keras.Layer) -> Layers:
-    """Every layer below the model, parents first. A wrapper's own level doesn't count."""
+    """Every layer below the model, parents first. The model counts if it has weights of its own."""
     paths: Layers = {}
 
     def visit(layer: keras.Layer, prefix: str, ancestors: set[int]) -> None:
@@ -32,9 +32,11 @@ def layer_paths(model: keras.Layer) -> Layers:
                 paths[path] = child
                 visit(child, f"{path}/", ancestors | {id(child)})
 
+    # A wrapper's own level is no part of the paths.
     root = getattr(model, getattr(model, "wrapped_place", ""), model)
     visit(root, "", {id(root)})
-    return paths or {root.name: root}
+    has_own = not paths or compat.own_trainable_weights(root)
+    return {**paths, root.name: root} if has_own and root.name not in paths else paths
 
 
 def matches(name: str, patterns: Patterns, layers: Layers) -> dict[str, Layers]:

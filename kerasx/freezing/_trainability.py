@@ -9,6 +9,7 @@ import keras
 
 from kerasx import _keras_compat as compat
 from kerasx import _optimizers, _places
+from kerasx._messages import warn
 from kerasx.freezing import _patterns
 from kerasx.freezing._patterns import Layers, Patterns
 from kerasx.freezing._report import FreezeReport
@@ -26,7 +27,7 @@ def freeze(model: keras.Model, patterns: Patterns, *, exclude: Patterns = ()) ->
         ['stem', 'body']
 
     Args:
-        model: Any Keras model.
+        model: Any Keras model. If it is part of one that is compiled, pass that one.
         patterns: A regex or a list of them. Each is tried with `re.match` on each layer's name, and
             on its path below the model (`backbone/conv1_bn`). A container stands for all in it.
         exclude: Patterns of layers to leave as they are.
@@ -79,7 +80,11 @@ def _change(
     if not matches:
         raise ValueError(f"`patterns` must have a pattern. Received: patterns={patterns!r}")
     spared = ids_in(_patterns.matches("exclude", exclude, layers).values())
-    spared |= set() if batch_norm else frozen_batch_norms(layers)
+    kept = set() if batch_norm else frozen_batch_norms(layers)
+    for pattern, found in matches.items():
+        if ids_in([found]) <= kept:
+            warn(f"'{pattern}' matches only batch normalization, which needs `batch_norm=True`.")
+    spared |= kept
     before = flags(model)
     set_trainable(model, ids_in(matches.values()) - spared, trainable)
     follow_flags(model, before)
@@ -120,7 +125,7 @@ def set_trainable(model: keras.Model, chosen: set[int], trainable: bool) -> None
         below = [visit(child, ancestors | {id(layer)}) for child in children]
         is_chosen = id(layer) in chosen
         if is_chosen:
-            for variable in compat.own_trainable_weights(layer):
+            for variable in _to_set(layer, trainable):
                 variable.trainable = trainable
             if not (trainable or layer.built):
                 _freeze_what_it_builds(layer)
@@ -139,6 +144,7 @@ def follow_flags(model: keras.Model, before: list[bool]) -> None:
     if optimizer is None:
         return
     compat.sync_state(model)
+    _optimizers.separate_averages(model)
     is_changed = flags(model) != before
     if isinstance(model, compat.BuildsItself):
         is_changed = True  # It finds each optimizer's variables again, as it makes its step.
@@ -147,6 +153,19 @@ def follow_flags(model: keras.Model, before: list[bool]) -> None:
     if is_changed:
         _optimizers.retrace(model)
         compat.keep_assignments(model)
+
+
+def _to_set(layer: keras.Layer, trainable: bool) -> list[keras.Variable]:
+    """Unfreezing spares what was frozen on its own, such as the base weights of LoRA."""
+    variables = compat.own_trainable_weights(layer)
+    if not trainable:
+        return variables
+    if layer.trainable and not compat.sublayers(layer):
+        return []
+    is_adapted = getattr(layer, "lora_enabled", False)
+    return [
+        each for each in variables if not (is_adapted and each.name in ("kernel", "embeddings"))
+    ]
 
 
 def _freeze_what_it_builds(layer: keras.Layer) -> None:

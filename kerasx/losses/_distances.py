@@ -17,7 +17,14 @@ def pairwise(embeddings: Any, metric: Metric) -> Any:
 def ordering(embeddings: Any, metric: Metric) -> Any:
     """A matrix that sorts as the distances do. `finish` turns any part of it into distances."""
     if callable(metric):
-        return ops.cast(metric(embeddings), embeddings.dtype)
+        matrix, rows = metric(embeddings), embeddings.shape[0]
+        sizes = {size for size in (*matrix.shape, rows) if size is not None}
+        if len(matrix.shape) != 2 or len(sizes) > 1:
+            raise ValueError(
+                "`distance_metric` must return a matrix of shape (batch, batch). "
+                f"Received: shape {tuple(matrix.shape)}"
+            )
+        return ops.cast(matrix, embeddings.dtype)
     if metric == "angular":
         squares = ops.sum(embeddings * embeddings, axis=1, keepdims=True)
         directions = embeddings * ops.rsqrt(ops.maximum(squares, 1e-12))

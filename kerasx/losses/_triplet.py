@@ -95,6 +95,8 @@ def _checked(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
             "`y_true` must have one class number for each row, not one-hot labels: take their "
             f"`argmax`. Received: shape {shape}"
         )
+    if keras.backend.standardize_dtype(labels.dtype) == "string":
+        raise ValueError("`y_true` must be class numbers. Received: strings")
     if None not in (shape[0], rows[0]) and shape[0] != rows[0]:
         raise ValueError(f"`y_true` has {shape[0]} labels, and `y_pred` {rows[0]} embeddings.")
     if keras.backend.standardize_dtype(embeddings.dtype) not in ("float32", "float64"):

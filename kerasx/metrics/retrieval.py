@@ -76,7 +76,7 @@ def check_classes(labels: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _centred(embeddings: Any, rows: int) -> np.ndarray:
-    """Far from the origin, the products would round the distances away."""
+    """In float64 and near the origin, or the products would round small distances away."""
     is_tensor = keras.ops.is_tensor(embeddings)
     points = keras.ops.convert_to_numpy(embeddings) if is_tensor else np.asarray(embeddings)
     if points.ndim != 2 or len(points) != rows:
@@ -84,10 +84,10 @@ def _centred(embeddings: Any, rows: int) -> np.ndarray:
             f"`embeddings` must have shape ({rows}, width), a row for each label. "
             f"Received: shape {points.shape}"
         )
-    points = points.astype("float64" if points.dtype == "float64" else "float32")
+    points = points.astype("float64")
     if not (finite := np.isfinite(points).all(axis=1)).all():
         raise ValueError(f"`embeddings` must be finite, but row {finite.argmin()} is not.")
-    points -= points.mean(axis=0, dtype="float64").astype(points.dtype)
+    points -= np.median(points, axis=0)
     return points
 
 

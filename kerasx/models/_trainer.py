@@ -37,6 +37,7 @@ class Progress:
         self.train, self.test = Phase(training=True), Phase(training=False)
         self.phase = self.train
         self.step: Step | None = None
+        self.trainable: list[int] | None = None  # What the traced training step updates.
 
 
 class PortableTrainer(compat.BuildsItself, keras.Model):
@@ -46,6 +47,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
     """
 
     optimizer: keras.Optimizer
+    train_function: Any
     test_function: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -108,7 +110,10 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         if given.get("validation_data") is not None or given.get("validation_split"):
             self.__require("test_step", "Validation")
-        return super().fit(*args, **kwargs)
+        try:
+            return super().fit(*args, **kwargs)
+        finally:
+            _optimizers.separate_averages(self)
 
     @functools.wraps(keras.Model.evaluate)
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -219,7 +224,11 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
     # Steps
 
     def _see_data(self, first_batch: Callable[[], Any]) -> None:
-        phase = self._kerasx.phase
+        phase, trainable = self._kerasx.phase, list(map(id, self.trainable_variables))
+        if self._kerasx.trainable not in (None, trainable):  # A part was frozen on its own.
+            self.train_function = None
+            _optimizers.retrace(self)
+            self._kerasx.trainable = None
         if (self.train_function if phase.training else self.test_function) is None:
             generators = _generators.capture()
             phase.batch = first_batch()
@@ -300,6 +309,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
                 if self._kerasx.auto_scale_loss:  # Some layers may only now exist.
                     self.optimizer = _compiling.with_loss_scaling(self, self.optimizer)
                 _compiling.build_optimizers(self, step.targets)
+                self._kerasx.trainable = list(map(id, self.trainable_variables))
                 if step.term_names != phase.logbook.term_names:
                     self.test_function = None  # Its `loss` may be the sum of these terms.
             phase.logbook.plan(step, logs, [metric.name for metric in self.__keras_metrics()])

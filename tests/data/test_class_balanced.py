@@ -69,3 +69,10 @@ def test_sample_classes():
 def test_mistakes(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_wide_labels_stay_distinct_and_batches_can_stay_the_same():
+    for labels in (np.arange(18) % 3 * 2**32, np.arange(18) % 3 + 2.0**24):
+        data = ClassBalanced(ROWS, labels, classes_per_batch=3, samples_per_class=2, shuffle=False)
+        assert set(data[0][1]) == {0, 1, 2}
+        np.testing.assert_equal(list(data.read_pass(5, 0)), list(data))

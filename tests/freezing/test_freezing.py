@@ -223,3 +223,31 @@ def test_a_schedule_checks_every_stage_before_the_first_batch():
     for stages in ({}, {-1: []}, {"0": []}, ["first"]):
         with pytest.raises(ValueError, match="Received"):
             kerasx.callbacks.FreezeSchedule(stages)
+
+
+def test_lora_stays_lora_and_batch_norm_must_be_asked_for():
+    model = layered("sgd")
+    model.get_layer("first").enable_lora(2)
+    before = list(map(id, model.trainable_variables))
+    freeze(model, ".*")
+    with pytest.warns(KerasxWarning, match="needs `batch_norm=True`"):
+        unfreeze(model, "norm")
+    unfreeze(model, batch_norm=True)
+    assert list(map(id, model.trainable_variables)) == before
+
+
+def test_a_models_own_weights():
+    model = Attending()
+    model.temperature = model.add_weight(())
+    model(X)
+    assert freeze(model, ".*").trainable_parameters == 0
+    assert unfreeze(model).trainable_parameters == model.count_params()
+
+
+def test_a_step_model_notices_a_change_to_its_network():
+    model = layered("adam", wrap=Supervised)
+    model.fit(X, Y, verbose=0)
+    freeze(model.network, "first")
+    before = weights_of(model, "first")
+    model.fit(X, Y, verbose=0)
+    np.testing.assert_equal(weights_of(model, "first"), before)

@@ -165,6 +165,7 @@ def test_function_forms_and_serialization():
         (lambda: LOSSES[1](Y, X[..., None]), r"shape \(batch, width\)"),
         (lambda: LOSSES[1](Y[:5], X), "5 labels"),
         (lambda: TripletSemiHardLoss(distance_metric="l2"), "distance_metric='l2'"),
+        (lambda: TripletHardLoss(distance_metric=lambda e: e)(Y, X), r"\(batch, batch\)"),
         (lambda: TripletSemiHardLoss("1"), "margin='1'"),
         (lambda: TripletHardLoss(1.0, "L2"), "soft='L2'"),
     ],

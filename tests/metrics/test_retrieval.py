@@ -96,8 +96,18 @@ def test_the_callback_drives_others_and_leaves_training_as_it_is():
 
     with pytest.raises(ValueError, match="must be listed before"):
         model.fit(X, Y, callbacks=[ModelCheckpoint("other", "val_map_at_r"), scores], verbose=0)
+    with pytest.raises(ValueError, match="a `prefix` of its own"):
+        model.fit(X, Y, callbacks=[scores, RetrievalScores(X, Y)], verbose=0)
     with pytest.warns(KerasxWarning, match="aren't finite"):
         history = model.fit(X * np.nan, Y, callbacks=[scores], verbose=0).history
     assert np.isnan(history["val_recall_at_1"]).all()
     with pytest.raises(ValueError, match="a row for each of the 5 labels"):
         RetrievalScores(X, [0, 0, 1, 1, 2])
+
+
+def test_an_outlier_does_not_blur_the_rest():
+    embeddings, labels = clusters(np.random.default_rng(0))
+    embeddings = embeddings.astype("float32")
+    embeddings[0] = 1e6
+    expected = by_definition(embeddings.astype("float64"), labels)
+    assert retrieval_scores(embeddings, labels, k=(1, 5, 999)) == pytest.approx(expected)

@@ -1,4 +1,4 @@
-"""The data of `fit_cycles`: each epoch is a pass, and each cycle has a source of its own."""
+"""A source whose passes are the epochs of `fit_cycles`, with new data in each cycle."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,6 @@ from kerasx.data import _sources
 from kerasx.data._feed import Feed
 from kerasx.data._sources.base import Key, Source, replay
 from kerasx.data.batches import Batches
-from kerasx.data.resumable import Resumable
 
 
 class CycleSource(Source):
@@ -76,7 +75,12 @@ class CycleSource(Source):
         # A generator can be read only once.
         source = self._draw(cycle, seed, again=self._is_one_shot and self._is_spent)
         self._is_spent = True
-        return source.read(number, start, self._key)
+        is_empty = not start
+        for batch in source.read(number, start, self._key):
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise ValueError(f"`make_data({cycle})` has no batches. A generator must be a new one.")
 
     def _read_steps(self, cycle: int, offset: int, count: int, seed: Key) -> Iterator[Any]:
         self._draw(cycle, seed)
@@ -93,25 +97,6 @@ class CycleSource(Source):
 
         def passes(start: int) -> Iterator[Any]:
             for number in itertools.count(first):
-                batch = None
-                for batch in self._read_pass(cycle, number, start * (number == first), seed):
-                    yield batch
-                if batch is None:
-                    raise ValueError(f"`make_data({cycle})` has no batches.")
+                yield from self._read_pass(cycle, number, start * (number == first), seed)
 
         return passes(offset) if length else replay(passes(0), offset)
-
-
-class CycleFeed(Resumable):
-    """`first_epoch` is where the run will start, so that no finished cycle is drawn for a look."""
-
-    def __init__(self, source: CycleSource, first_epoch: int) -> None:
-        super().__init__(source)
-        self.first_pass = first_epoch
-        self.go_to(first_epoch)
-
-    def announced_length(self) -> None:
-        """None, as Keras would cut longer epochs to the length of the first."""
-
-    def identity(self) -> dict[str, Any]:
-        return {"epochs_per_cycle": self.source.epochs_per_cycle}
