@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -28,6 +29,15 @@ _READ = 1 << 20
 
 class DamagedError(CheckpointError):
     """A file is missing, or doesn't match its checksum."""
+
+
+class _StoredArray:
+    def __init__(self, file: Any, key: str) -> None:
+        self._file, self._key = file, key
+        self.shape = tuple(file.get_slice(key).get_shape())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self._file.get_tensor(self._key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +73,11 @@ class State:
                 raise DamagedError(f"{path} doesn't match its checksum")
 
     def read_arrays(self) -> Arrays:
-        arrays: Arrays = {}
+        """Each has its shape at once, and is read by `np.asarray`, so that few are in memory."""
+        arrays: dict[str, Any] = {}
         for name in self.content["files"]:
-            arrays.update(safetensors.numpy.load_file(self.path / name))
+            file = safetensors.safe_open(self.path / name, framework="np")
+            arrays.update({key: _StoredArray(file, key) for key in file.offset_keys()})
         return arrays
 
     def amend(self, **changes: Any) -> None:

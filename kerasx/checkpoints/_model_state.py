@@ -81,7 +81,7 @@ def restore(
             loss.load_state_dict(_codec.decode(state))
     _mismatch.warn_of_lookalikes(saved, layers, training)
     for key, variable in targets.items():
-        _assign(variable, arrays[key])
+        _assign(variable, np.asarray(arrays[key]))
     for layer in layers.values():
         if isinstance(layer, keras.layers.Normalization) and layer.built:
             layer.finalize_state()  # It computes with copies of its variables.
@@ -107,7 +107,7 @@ def restore_metrics(model: keras.Model, arrays: Arrays) -> None:
         warn("The metrics have changed, so this epoch's cover only its remaining batches.")
         return
     for key, variable in _metrics(model).items():
-        variable.assign(arrays[key])
+        _assign(variable, np.asarray(arrays[key]))
 
 
 def _match_optimizers(

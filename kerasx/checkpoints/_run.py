@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasx import _generators, _optimizers
 from kerasx._clock import Clock, clock_of
@@ -97,7 +98,8 @@ class Run:
             record = records.get(store.folder.resolve())
             if record and record.was_due and not (store.folder / name).exists():
                 # A kill came between two stores' commits.
-                self._commit(series, name, self.state.content, records, self.arrays)
+                arrays = {key: np.asarray(values) for key, values in self.arrays.items()}
+                self._commit(series, name, self.state.content, records, arrays)
             if (store.folder / name).exists():
                 self._saved[store.folder] = name
 

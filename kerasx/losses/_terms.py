@@ -91,6 +91,16 @@ class FunctionLoss(keras.Loss):
         super().__init__(**kwargs)
         self.function = function
 
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        is_nested = keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)
+        if sample_weight is None and not is_nested and compat.get_mask(y_pred) is None:
+            # A plain mean takes Keras a dozen ops, which PyTorch pays for at each step.
+            values = self.call(*(ops.convert_to_tensor(y, self.dtype) for y in (y_true, y_pred)))
+            if compat.get_mask(values) is None:
+                values = ops.convert_to_tensor(values)
+                return compat.divided(ops.mean(values)) if len(values.shape) else values
+        return super().__call__(y_true, y_pred, sample_weight)
+
     def call(self, y_true: Any, y_pred: Any) -> Any:
         if not (keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)):
             y_true, y_pred = compat.match_ranks(y_true, y_pred)

@@ -128,11 +128,9 @@ def test_extreme_embeddings(loss):
         assert np.isnan(value_and_gradient(loss, Y, np.where(X[3, 0] == X, bad, X))[0])
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", {"tensorflow": [False, True]}.get(BACKEND, ["auto"]))
 def test_inside_fit(jit_compile, mixed_float16):
     """With a short last batch, and labels that float32 would merge."""
-    if jit_compile and BACKEND == "torch":
-        pytest.skip("PyTorch has no XLA")
     keras.utils.set_random_seed(0)
     network = keras.Sequential([keras.layers.Dense(4)])
     model = Supervised(network)
