@@ -82,8 +82,8 @@ def die_at_file_operation(folder, number):
 
 
 def die_soon(folder, seconds, epochs):
-    """Is killed at some moment after its first batch."""
-    small_run(folder, At(lambda: threading.Timer(seconds, kill).start(), batch=1), epochs=epochs)
+    """Is killed at some moment after its second batch, whose save has waited for the first's."""
+    small_run(folder, At(lambda: threading.Timer(seconds, kill).start(), batch=2), epochs=epochs)
     threading.Event().wait()
 
 
