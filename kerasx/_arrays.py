@@ -1,4 +1,4 @@
-"""NumPy views of the backends' tensors."""
+"""Helpers for the backends' tensors."""
 
 from typing import Any
 
@@ -8,6 +8,13 @@ import numpy as np
 
 def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | keras.Variable) or keras.ops.is_tensor(value)
+
+
+def widened(value: Any) -> Any:
+    """As a tensor of float32, unless it is float64."""
+    value = keras.ops.convert_to_tensor(value)
+    is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
+    return value if is_wide else keras.ops.cast(value, "float32")
 
 
 def view(value: Any) -> np.ndarray:

@@ -81,6 +81,11 @@ def optimizer_variable_places(
     return places
 
 
+def network_of(model: keras.Layer) -> keras.Layer:
+    """The network in a wrapper such as `Supervised`. Any other model is its own."""
+    return getattr(model, getattr(model, "wrapped_place", ""), model)
+
+
 def join(place: str, label: str) -> str:
     return f"{place}/{label}" if place else label
 

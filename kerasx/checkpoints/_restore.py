@@ -7,6 +7,7 @@ import keras
 
 from kerasx._clock import clock_of
 from kerasx._messages import warn
+from kerasx._places import network_of
 from kerasx.checkpoints import _discovery, _keras_files, _model_state
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import PathLike
@@ -51,7 +52,7 @@ def restore(
     if isinstance(found, State):
         _warn_if_file_is_older(path, found)
         saved, arrays = found.content["model"], found.read_arrays()
-        network = getattr(model, getattr(model, "wrapped_place", ""), model)
+        network = network_of(model)
         if saved.get("wrapped_place") and (network is model or not training):
             model, training = network, False
             saved, arrays = _model_state.unwrapped(saved, arrays)

@@ -9,6 +9,7 @@ import keras
 
 from kerasx import _keras_compat as compat
 from kerasx._messages import warn
+from kerasx._places import network_of
 
 Pattern: TypeAlias = str | re.Pattern[str]
 Patterns: TypeAlias = Pattern | Sequence[Pattern]
@@ -33,7 +34,7 @@ def layer_paths(model: keras.Layer) -> Layers:
                 visit(child, f"{path}/", ancestors | {id(child)})
 
     # A wrapper's own level is no part of the paths.
-    root = getattr(model, getattr(model, "wrapped_place", ""), model)
+    root = network_of(model)
     visit(root, "", {id(root)})
     has_own = not paths or compat.own_trainable_weights(root)
     return {**paths, root.name: root} if has_own and root.name not in paths else paths

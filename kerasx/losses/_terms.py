@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from kerasx import _keras_compat as compat
+from kerasx._arrays import widened
 from kerasx._messages import warn
 
 
@@ -49,8 +50,7 @@ def evaluate(name: str, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weigh
         raise ValueError(
             f"Each term must reduce to a scalar, but {name!r} has reduction={loss.reduction!r}."
         )
-    is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
-    return value if is_wide else ops.cast(value, "float32")
+    return widened(value)
 
 
 def check_sample_weight(name: str, sample_weight: Any) -> None:

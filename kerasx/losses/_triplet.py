@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from kerasx import _keras_compat as compat
+from kerasx._arrays import widened
 from kerasx._messages import warn
 from kerasx.losses import _distances
 
@@ -86,7 +87,7 @@ def _checked(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
         # A backend may have only 32 bits for a label.
         given = np.asarray(y_true)
         y_true = np.unique(given, return_inverse=True)[1].reshape(given.shape).astype("int32")
-    labels, embeddings = ops.convert_to_tensor(y_true), ops.convert_to_tensor(y_pred)
+    labels, embeddings = ops.convert_to_tensor(y_true), widened(y_pred)
     shape, rows = tuple(labels.shape), tuple(embeddings.shape)
     if len(rows) != 2:
         raise ValueError(f"`y_pred` must be embeddings of shape (batch, width). Received: {rows}")
@@ -99,8 +100,6 @@ def _checked(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
         raise ValueError("`y_true` must be class numbers. Received: strings")
     if None not in (shape[0], rows[0]) and shape[0] != rows[0]:
         raise ValueError(f"`y_true` has {shape[0]} labels, and `y_pred` {rows[0]} embeddings.")
-    if keras.backend.standardize_dtype(embeddings.dtype) not in ("float32", "float64"):
-        embeddings = ops.cast(embeddings, "float32")
     if keras.backend.standardize_dtype(labels.dtype) in ("bool", "uint8", "int8", "uint16"):
         labels = ops.cast(labels, "int32")
     return ops.reshape(labels, (ops.shape(embeddings)[0],)), embeddings

@@ -10,6 +10,7 @@ import keras
 from keras import ops
 
 from kerasx import _keras_compat as compat
+from kerasx._arrays import widened
 from kerasx.models import _backend
 
 LossFn = Callable[[], Any]
@@ -63,7 +64,7 @@ class Step:
             self.term_names.update(terms)
         named = terms if isinstance(terms, Mapping) else {"its result": terms}
         parts = [scalar(f"`loss_fn` must return scalars, but {n}", t) for n, t in named.items()]
-        parts += [ops.sum(_widened(each)) for each in added] + regularizers(variables)
+        parts += [ops.sum(widened(each)) for each in added] + regularizers(variables)
         if not parts:
             raise ValueError(
                 "There is no loss: `loss_fn` returned no terms, and no layer added any."
@@ -123,9 +124,7 @@ class Step:
         if is_scaled or self.wants_diagnostics:
             is_finite = _all_finite(gradients, is_finite)
         if self.wants_diagnostics:
-            squares = [
-                ops.sum(ops.square(_widened(each))) for each in gradients if each is not None
-            ]
+            squares = [ops.sum(ops.square(widened(each))) for each in gradients if each is not None]
             self.updates.append(Update(name, is_finite, ops.sqrt(add_up(squares or [0.0]))))
         if transform and variables:
             gradients = transform(zero_filled(gradients, variables), list(variables))  # type: ignore[assignment]
@@ -157,12 +156,12 @@ def scalar(complaint: str, value: Any) -> Any:
     if not is_number or tuple(getattr(value, "shape", ())) != ():
         found = f"has shape {tuple(value.shape)}" if is_number else f"is a {type(value).__name__}"
         raise ValueError(f"{complaint} {found}. Take a mean, as `ops.mean` or `mean_loss` does.")
-    return _widened(value)
+    return widened(value)
 
 
 def regularizers(variables: Variables) -> list[Any]:
     regularized = (each for each in variables if each.regularizer is not None)
-    return [ops.sum(_widened(each.regularizer(each))) for each in regularized]
+    return [ops.sum(widened(each.regularizer(each))) for each in regularized]
 
 
 def add_up(parts: Sequence[Any]) -> Any:
@@ -182,12 +181,6 @@ def check_count(complaint: str, gradients: Any, variables: Variables) -> None:
             f"{complaint} a list with a gradient for each of the {len(variables)} variables. "
             f"Received: {found}"
         )
-
-
-def _widened(value: Any) -> Any:
-    value = ops.convert_to_tensor(value)
-    is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
-    return value if is_wide else ops.cast(value, "float32")
 
 
 def _scale(optimizer: keras.Optimizer) -> Any:
