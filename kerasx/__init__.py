@@ -1,6 +1,6 @@
 """Drop-in pieces for Keras 3's `model.fit`, on TensorFlow, JAX and PyTorch."""
 
-from kerasx import callbacks, checkpoints, data, losses, metrics, models
+from kerasx import callbacks, checkpoints, data, losses, metrics, models, summary
 from kerasx._messages import KerasxWarning
 from kerasx.cycles import fit_cycles
 from kerasx.freezing import FreezeReport, freeze, unfreeze
@@ -18,5 +18,6 @@ __all__ = [
     "losses",
     "metrics",
     "models",
+    "summary",
     "unfreeze",
 ]

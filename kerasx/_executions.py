@@ -5,7 +5,7 @@ TensorFlow passes `(iterator,)`, JAX `(state, iterator)`, and PyTorch `(batches,
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
@@ -13,9 +13,11 @@ from kerasx import _keras_compat as compat
 from kerasx import _optimizers
 
 Arguments = tuple[Any, ...]
+Phase = Literal["train", "test"]
+Function = Callable[..., Any]
 
 
-def countable_function(model: keras.Model) -> Callable[..., Any]:
+def countable_function(model: keras.Model) -> Function:
     """The model's train function. TensorFlow's loops in its graph, so a counter goes in there."""
     needs_counter = keras.backend.backend() == "tensorflow" and model.steps_per_execution > 1
     if needs_counter and not hasattr(model.train_function, "batch_counter"):
@@ -24,43 +26,66 @@ def countable_function(model: keras.Model) -> Callable[..., Any]:
         with _optimizers.strategy_scope(model):
             first_replica = tf.VariableAggregation.ONLY_FIRST_REPLICA
             counter = tf.Variable(0, dtype="int64", trainable=False, aggregation=first_replica)
-        step = model.train_step
-
-        def counted_step(data: Any) -> Any:
-            counter.assign_add(1)
-            return step(data)
-
-        undo = compat.shadow(model, "train_step", counted_step)
-        try:
-            model.make_train_function(force=True)
-        finally:
-            undo()
         model.train_function.batch_counter = counter
+        model.train_function = variant(model, "train", lambda step: step)
     return model.train_function
 
 
+def variant(model: keras.Model, phase: Phase, wrap: Callable[[Function], Function]) -> Function:
+    """A new function like the model's own, around `wrap(step)`."""
+    own = getattr(model, f"{phase}_function")
+    counter = getattr(own, "batch_counter", None)
+
+    def wrapped(step: Function) -> Function:
+        step = wrap(step)
+
+        def counted_step(*arguments: Any) -> Any:
+            if counter is not None:
+                counter.assign_add(1)
+            return step(*arguments)
+
+        return counted_step
+
+    try:
+        with compat.wrapping_steps(model, wrapped):
+            getattr(model, f"make_{phase}_function")(force=True)
+        function = getattr(model, f"{phase}_function")
+    finally:
+        setattr(model, f"{phase}_function", own)
+    if counter is not None:
+        function.batch_counter = counter
+    return function
+
+
 def train(
-    function: Callable[..., Any], arguments: Arguments, most: int, limit: int
+    function: Function,
+    arguments: Arguments,
+    most: int,
+    limit: int,
+    call: Callable[[Function, Arguments], Any] | None,
 ) -> tuple[Any, int]:
     """Trains on up to `limit` of an execution's `most` batches. Returns the result and count."""
+    call = call or (lambda function, arguments: function(*arguments))
     if most == 1:
-        return function(*arguments), 1
+        return call(function, arguments), 1
     match keras.backend.backend():
         case "tensorflow":
             counter = function.batch_counter  # type: ignore[attr-defined]
             before = int(counter.numpy())
             [iterator] = arguments
-            result = function(iterator if limit == most else itertools.islice(iterator, limit))
+            result = call(
+                function, (iterator if limit == most else itertools.islice(iterator, limit),)
+            )
             return result, int(counter.numpy()) - before
         case "jax":
             state, iterator = arguments
             execution = next(iterator)
             if limit < most:
                 execution = compat.jax_first_batches(execution, limit)
-            return function(state, iter([execution])), compat.jax_batches_in(execution)
+            return call(function, (state, iter([execution]))), compat.jax_batches_in(execution)
         case _:
             batches = arguments[0][:limit]
-            return function(batches), len(batches)
+            return call(function, (batches,)), len(batches)
 
 
 def skip(arguments: Arguments, most: int, logs: dict[str, Any]) -> tuple[Any, int]:

@@ -1,7 +1,8 @@
 """One call of `model.fit`, as kerasx's callbacks in it share it."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import keras
@@ -23,14 +24,29 @@ class Hooks:
 
     def _train_begin(self) -> None: ...
 
+    def _ready(self) -> None:
+        """After all of kerasx's callbacks have begun, and the run is restored."""
+
     def _epoch_begin(self, epoch: int) -> None: ...
 
     def _batch_begin(self) -> None: ...
 
+    def _stepped(self) -> None:
+        """As soon as the clock has moved. On JAX, the variables can't be read yet."""
+
+    def _measure(self, logs: Logs) -> None:
+        """Adds to a batch's logs, before any `_batch_end` reads them."""
+
     def _batch_end(self, logs: Logs) -> None: ...
+
+    def _batches_end(self) -> None:
+        """Before validation."""
 
     def _pause(self) -> None:
         """Training was stopped within an epoch. Keras will still validate and end that epoch."""
+
+    def _summarize(self, logs: Logs) -> None:
+        """Adds to an epoch's logs, before the clock moves and any `_epoch_end` reads them."""
 
     def _epoch_end(self, logs: Logs) -> None: ...
 
@@ -56,6 +72,10 @@ class Fit:
         self.feed: Feed | None = None  # The training data, if it is tracked.
         self.epochs_per_cycle: int | None = None  # Set by `fit_cycles`.
         self.has_freeze_schedule = False
+        self.starts_new_run = False  # Whether the checkpoints' folders hold no run to go on with.
+        self.evaluators: list[Any] = []  # The `EvaluateEvery` callbacks.
+        self.measured: Logs = {}  # What they have added to the last batch's logs.
+        self.call_train_function: Callable[[Any, Arguments], Any] | None = None
         self.executed = 1  # Batches in the last execution.
         self.is_paused = False  # Whether training was stopped within the epoch.
         # A run that resumes within an epoch, on untracked data, first consumes what it has had.
@@ -64,7 +84,7 @@ class Fit:
         self.after_skipping: Callable[[], None] | None = None
         self.before_execution: Callable[[Arguments], None] | None = None
         self._history = getattr(model, "history", None)
-        self._in_batches = False
+        self._in_batches = self._is_counted = False
         self._is_prepared = False
         self._undo: list[Callable[[], None]] = []
         if judge := compat.judge_of(params.get("steps")):
@@ -126,6 +146,17 @@ class Fit:
         if self.closer and member is self.members[-1]:
             self.guarded(getattr(self.closer, hook), *arguments)
 
+    def tell_all(self, hook: str, *arguments: Any) -> None:
+        for listener in self._listeners():
+            self.guarded(getattr(listener, hook), *arguments)
+
+    @contextlib.contextmanager
+    def interlude(self) -> Iterator[None]:
+        """For an `evaluate` within an epoch, whose loop must not be taken for the epoch's."""
+        in_batches, self._in_batches = self._in_batches, False
+        yield
+        self._in_batches = in_batches
+
     # The clock
 
     def begin_epoch(self, epoch: int) -> None:
@@ -136,8 +167,8 @@ class Fit:
     def begin_execution(self) -> None:
         """Wraps the next call of the train function, if its batches must be counted or skipped."""
         most = self.model.steps_per_execution
-        self.executed, self._in_batches = 1, True
-        if most == 1 and not self.to_skip and not self.before_execution:
+        self.executed, self._in_batches, self._is_counted = 1, True, False
+        if most == 1 and not (self.to_skip or self.before_execution or self.call_train_function):
             return
         function = _executions.countable_function(self.model)
 
@@ -152,16 +183,22 @@ class Fit:
             limit = most
             if self.feed and (reading := self.feed.reading) and reading.length is None:
                 limit, reading.trimmed = reading.available(most), True
-            result, self.executed = _executions.train(function, arguments, most, limit)
+            call = self.call_train_function
+            result, self.executed = _executions.train(function, arguments, most, limit, call)
+            self.count_execution()  # Now, for the summaries of callbacks that are listed first.
             return result
 
         undo = compat.shadow(self.model, "train_function", execute)
 
     def count_execution(self) -> None:
+        if self._is_counted:
+            return
+        self._is_counted, self.measured = True, {}
         self.clock.step += self.executed
         self.clock.batch += self.executed
         if self.feed and self.feed.reading:
             self.feed.reading.taken += self.executed
+        self.tell_all("_stepped")
 
     def count_skipped(self, count: int) -> None:
         self.to_skip = max(self.to_skip - count, 0)
@@ -178,10 +215,12 @@ class Fit:
         self._in_batches = False
         if self.to_skip:  # The data ended first, or a callback stopped the run.
             self.count_skipped(self.to_skip)
+        self.tell_all("_batches_end")
         if self.model.stop_training and not self.is_epoch_complete:
             self.is_paused = True
-            for listener in self._listeners():
-                self.guarded(listener._pause)
+            self.tell_all("_pause")
+        elif self.model.stop_training and self.feed:
+            self.feed.on_epoch_end()  # Keras has left its loop before it would say so.
 
     def _listeners(self) -> list[Hooks]:
         return [*self.members, *filter(None, [self.closer])]
@@ -207,6 +246,8 @@ class FitCallback(Hooks, keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._fit.prepare()
         self._fit.tell(self, "_train_begin")
+        if self is self._fit.members[-1]:
+            self._fit.tell_all("_ready")
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         if self is self._fit.members[0]:
@@ -226,14 +267,18 @@ class FitCallback(Hooks, keras.callbacks.Callback):
             if self is fit.members[-1]:
                 fit.count_skipped(fit.executed)
             return
+        logs = {} if logs is None else logs
         if self is fit.members[0]:
             fit.count_execution()
-        fit.tell(self, "_batch_end", {} if logs is None else logs)
+            fit.tell_all("_measure", logs)
+        fit.tell(self, "_batch_end", logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        logs = {} if logs is None else logs
         if self is self._fit.members[0]:
+            self._fit.tell_all("_summarize", logs)
             self._fit.end_epoch()
-        self._fit.tell(self, "_epoch_end", {} if logs is None else logs)
+        self._fit.tell(self, "_epoch_end", logs)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._fit.tell(self, "_train_end")

@@ -4,19 +4,24 @@
 """
 
 import contextlib
+import copy
+import io
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import keras
+from keras.src import backend
 from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
 from keras.src.callbacks.monitor_callback import MonitorCallback
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
+from keras.src.trainers import data_adapters
 from keras.src.trainers.compile_utils import MetricsList
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
-from keras.src.utils import io_utils, naming, python_utils
+from keras.src.utils import file_utils, io_utils, naming, python_utils
 
 print_message: Callable[[str], None] = io_utils.print_msg
 
@@ -85,6 +90,29 @@ def is_fully_built(model: keras.Model) -> bool:
 
 def build_for_batch(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
+
+
+@contextlib.contextmanager
+def wrapping_steps(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """On TensorFlow and JAX, the train and test functions made in here run `wrap(step)`."""
+    make = model._make_function
+    undo = shadow(model, "_make_function", lambda step, **rest: make(wrap(step), **rest))
+    try:
+        yield
+    finally:
+        undo()
+
+
+def is_in_model_call() -> bool:
+    """Whether a layer is being called, or a step rehearsed."""
+    in_layer = global_state.get_global_attribute("current_call_ctx") is not None
+    return in_layer or stateless_scope.in_stateless_scope() or is_inferring_shapes()
+
+
+def is_endless(x: Any, y: Any, sample_weight: Any) -> bool:
+    """Whether data is known to have no end. Raises if `evaluate` wouldn't take it."""
+    data_adapters.get_data_adapter(x, y, sample_weight)
+    return hasattr(x, "cardinality") and int(x.cardinality()) == -1
 
 
 def jax_batches_in(execution: Any) -> int:
@@ -330,6 +358,57 @@ def planned_short_epoch() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Your input ran out of data")
         yield
+
+
+# TensorBoard
+
+
+class RedirectedTensorBoard(keras.callbacks.TensorBoard):
+    """Keras's arguments, profiler and views of the weights, without its writers and its hooks."""
+
+    _train_writer = io.BytesIO()  # It is only flushed.
+    _batch_trace_context: Any
+
+    set_model = keras.callbacks.Callback.set_model
+    on_predict_end = keras.callbacks.Callback.on_predict_end
+
+    def write_weight(self, kind: str, tag: str, value: Any, epoch: int) -> None:
+        raise NotImplementedError
+
+    def _write_histogram(self, writer: Any, name: str, value: Any, step: int) -> None:
+        self.write_weight("histogram", name, value, step)
+
+    def _write_image(self, writer: Any, name: str, value: Any, step: int) -> None:
+        self.write_weight("image", name, value[:3], step)
+
+    def begin_weight_logs(self) -> None:
+        self._log_write_dir = self.log_dir
+        if self.embeddings_freq:
+            if not file_utils.exists(folder := f"{self.log_dir}/train"):
+                file_utils.makedirs(folder)
+            metadata = copy.copy(self.embeddings_metadata)  # Keras empties it.
+            self._configure_embeddings()
+            self.embeddings_metadata: Any = metadata
+
+    def log_weights(self, epoch: int) -> None:
+        if self.histogram_freq and epoch % self.histogram_freq == 0:
+            self._log_weights(epoch)
+        if self.embeddings_freq and epoch % self.embeddings_freq == 0:
+            self._log_embeddings(epoch)
+
+    def begin_profile(self, first: int, last: int) -> None:
+        """Before an execution of the batches `first` to `last`."""
+        if self._should_trace and first <= self._stop_batch and last >= self._start_batch:
+            self._start_profiler(f"{self.log_dir}/train")
+            if self._profiler_started:
+                self._batch_trace_context = backend.tensorboard.start_batch_trace(first)
+
+    def end_profile(self, batches_done: float = math.inf) -> None:
+        if self._batch_trace_context is not None:
+            backend.tensorboard.stop_batch_trace(self._batch_trace_context)
+            self._batch_trace_context = None
+        if batches_done >= self._stop_batch:
+            self._stop_profiler()
 
 
 # Layers

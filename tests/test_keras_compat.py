@@ -215,3 +215,31 @@ def test_an_assignment_after_the_last_batch_of_a_stream_is_kept():
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=assign)
     model.fit(((X, Y) for _ in range(2)), shuffle=False, callbacks=[callback], verbose=0)
     assert model.layers[0].bias.numpy() == [7.0]
+
+
+@only_on("tensorflow", "jax")
+def test_steps_can_be_wrapped():
+    model, wrapped = linear(), []
+    with compat.wrapping_steps(model, lambda step: wrapped.append(step) or step):
+        model.make_train_function()
+    assert wrapped == [model.train_step]
+
+
+def test_a_layer_call_is_known_as_one():
+    seen = []
+    layer = keras.layers.Lambda(lambda inputs: seen.append(compat.is_in_model_call()) or inputs)
+    layer(X)
+    assert seen[-1] and not compat.is_in_model_call()
+
+
+def test_tensorboard_hands_over_its_views_of_the_weights():
+    class Board(compat.RedirectedTensorBoard):
+        def write_weight(self, kind, tag, value, epoch):
+            seen.append((kind, tag.split("/", 2)[-1], epoch))
+
+    seen, board = [], Board(histogram_freq=2, write_images=True)
+    board.set_model(linear())
+    for epoch in (1, 2):
+        board.log_weights(epoch)
+    kinds = ("histogram", "image")
+    assert seen[:2] == [(kind, f"kernel/{kind}", 2) for kind in kinds]

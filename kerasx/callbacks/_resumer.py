@@ -26,7 +26,6 @@ class Resumer:
         self._takeover: Takeover | None = None
         self._is_live = False
         self._generators_before_iterator: dict[str, object] = {}
-        self._is_resuming = False
         self._live_rates = [(rate, rate.numpy()) for rate in _optimizers.learning_rates(fit.model)]
 
     def restore_model(self, live_step: int | None) -> None:
@@ -38,7 +37,7 @@ class Resumer:
         elif start:
             self._takeover = Takeover(self._model, start, self._fit.params["steps"])
             self._takeover.recover_best(self._run.series)
-        self._is_resuming = start is not None
+        self._fit.starts_new_run = start is None
         self._run.check_tracked()
         self._run.claim_folders()
 
@@ -64,7 +63,7 @@ class Resumer:
 
     def enter_first_epoch(self, epoch: int) -> None:
         self.restore_history()
-        if not self._is_resuming and epoch == 0:
+        if self._fit.starts_new_run and epoch == 0:
             self._clock.step = 0  # A new folder is a new run.
 
     def restore_history(self) -> None:

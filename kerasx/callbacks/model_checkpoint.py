@@ -203,9 +203,11 @@ class ModelCheckpoint(FitCallback):
         fit = self._fit
         # Keras counts a short last execution as a whole one, and so do its files' names.
         whole = fit.model.steps_per_execution
+        names = {"epoch": fit.clock.epoch + 1, "batch": fit.clock.batch - fit.executed + whole}
         if self._series.schedule.count_batches(whole):
-            batch = fit.clock.batch - fit.executed + whole
-            self._series.save_point(fit.model, {"epoch": fit.clock.epoch + 1, "batch": batch}, logs)
+            self._series.save_point(fit.model, names, logs, self._awaits_evaluation(logs))
+        elif self.monitor in fit.measured:
+            self._series.save_if_best(fit.model, names, logs)
 
     def _epoch_end(self, logs: Logs) -> None:
         assert self._series
@@ -214,10 +216,14 @@ class ModelCheckpoint(FitCallback):
         if not series.schedule.is_save_epoch(epoch):
             return
         if not fit.is_paused:
-            series.save_point(fit.model, {"epoch": epoch}, logs)
+            series.save_point(fit.model, {"epoch": epoch}, logs, self._awaits_evaluation(logs))
         elif series.filepath.has_keras_files and not self.save_best_only:
             # Keras writes this file too. Part of an epoch can't be the best, though.
             series.write_keras_file(fit.model, {"epoch": epoch, **logs})
+
+    def _awaits_evaluation(self, logs: Logs) -> bool:
+        evaluators = self._fit.evaluators
+        return self.monitor not in logs and any(each.may_log(self.monitor) for each in evaluators)
 
     def _train_end(self) -> None:
         clock = self._fit.clock

@@ -82,8 +82,20 @@ class Series:
             if saved.best is not None and self.is_better(saved.best):
                 own.best = saved.best
 
-    def save_point(self, model: keras.Model, names: dict[str, int], logs: dict[str, Any]) -> None:
-        """Notes a new best and writes Keras's file, as Keras would. The state is then due."""
+    def save_point(
+        self,
+        model: keras.Model,
+        names: dict[str, int],
+        logs: dict[str, Any],
+        is_unscored: bool = False,
+    ) -> None:
+        """Notes a new best and writes Keras's file, as Keras would. The state is then due.
+
+        `is_unscored` means that the monitored value is expected at other steps only.
+        """
+        if is_unscored and self.save_best_only:
+            self.is_due = True
+            return
         value = self._monitored(model, logs)
         improved = value is not None and self.is_better(value)
         wanted = improved or value is None or not self.save_best_only
@@ -96,6 +108,17 @@ class Series:
             self.record.best, self.record.best_file = value, file
             self._best_is_unsaved = True
         self.is_due = True
+
+    def save_if_best(self, model: keras.Model, names: dict[str, int], logs: dict[str, Any]) -> None:
+        """For a score that comes between save points."""
+        value = self._monitored(model, logs)
+        if value is None or not self.is_better(value):
+            return
+        if self.save_best_only:
+            self.save_point(model, names, logs)
+        else:
+            self.record.best, self.record.best_file = value, None
+            self._best_is_unsaved = self.is_due = True
 
     def write_keras_file(self, model: keras.Model, values: dict[str, Any]) -> str:
         file = self.filepath.format(values)

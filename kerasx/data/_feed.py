@@ -94,7 +94,8 @@ class Feed(keras.utils.PyDataset, abc.ABC):
 
     def start_reading(self, one_pass: bool) -> Reading:
         self.stop_reading()
-        if self._position.batch and not self._restored:
+        passes, batch = self._position
+        if batch and (not self._restored or batch == self.pass_length(passes)):
             self._position = self._position.next_pass()
         self.reading = reading = Reading(self, self._position, one_pass)
         reading.read_ahead(1)  # A replay, or an error, is best had on the main thread.

@@ -212,7 +212,7 @@ class _StepTeller(FitCallback):
         self._combined._step.write(np.array(self._fit.clock.step, "int32"))
 
     # Validation then has the weights of the next step, as it has in `Supervised`.
-    def _batch_end(self, logs: dict[str, Any]) -> None:
+    def _stepped(self) -> None:
         self._batch_begin()
 
 

@@ -1,0 +1,37 @@
+"""The numbers that steer training, by the names under which they are logged."""
+
+import keras
+
+from kerasx import _keras_compat as compat
+from kerasx._named_optimizers import leaves, members_of
+from kerasx.losses import Combined
+from kerasx.models import Supervised
+
+
+def read(model: keras.Model, step: int) -> dict[str, float]:
+    """Learning rates, loss scales and the weights of loss terms, as they are after `step`."""
+    compat.sync_state(model)
+    values = {}
+    updaters = leaves(model.optimizer)
+    for optimizer in updaters:
+        is_alone = len(updaters) == 1 and None in members_of(model.optimizer)
+        name = "learning_rate" if is_alone else f"learning_rate_{optimizer.name}"
+        values[name] = optimizer.learning_rate
+    for member, optimizer in members_of(model.optimizer).items():
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            values[f"{member}_loss_scale" if member else "loss_scale"] = optimizer.scale_loss(1.0)
+    values.update(_term_weights(model, step))
+    return {name: float(keras.ops.convert_to_numpy(value)) for name, value in values.items()}
+
+
+def _term_weights(model: keras.Model, step: int) -> dict[str, float]:
+    loss = getattr(model, "loss", None)
+    if isinstance(model, Supervised) and isinstance(loss, Combined):
+        return {f"{name}_weight": weight for name, weight in model.term_weights().items()}
+    weights = {}
+    for path, each in keras.tree.flatten_with_path(loss):
+        if isinstance(each, Combined):
+            with each.at_step(step):
+                for name, weight in each.get_weights().items():
+                    weights["_".join(map(str, [*path, name, "weight"]))] = weight
+    return weights

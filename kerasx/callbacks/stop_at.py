@@ -1,0 +1,72 @@
+"""Budgets of steps and of time."""
+
+import time
+
+from kerasx import _keras_compat as compat
+from kerasx._fit import FitCallback, Logs
+from kerasx._messages import check_int, check_positive
+
+
+class StopAt(FitCallback):
+    """Ends `fit` when the run has taken so many steps, or this process so much time.
+
+    A `ModelCheckpoint` in the same `fit` saves that step, and a larger budget goes on from it as
+    if the run had never stopped. `epochs` must be large enough for the budget.
+
+    Example:
+        >>> fresh = keras.models.clone_model(model)
+        >>> fresh.compile("sgd", "mse")
+        >>> stop = kerasx.callbacks.StopAt(steps=6)
+        >>> fresh.fit(x, y, epochs=100, callbacks=[stop], verbose=0).epoch
+        Stopped at step 6: the budget of 6 steps is spent.
+        [0, 1]
+
+    Args:
+        steps: The run's total of batches, across restarts and `fit` calls. With
+            `steps_per_execution`, the execution that reaches it is finished.
+        seconds: Counted from the start of the first `fit` that has this callback.
+
+    Attributes:
+        reason: `"steps"` or `"seconds"`, if it has ended the last `fit`; otherwise None.
+    """
+
+    def __init__(self, *, steps: int | None = None, seconds: float | None = None) -> None:
+        super().__init__()
+        if steps is None and seconds is None:
+            raise ValueError("StopAt needs `steps`, `seconds` or both. Received: neither")
+        self.steps = None if steps is None else check_int("steps", steps)
+        self.seconds = None if seconds is None else check_positive("seconds", seconds)
+        self.reason: str | None = None
+        self._start: float | None = None
+
+    def _prepare(self) -> None:
+        self.reason, self._is_first_fit = None, self._start is None
+        self._start = self._start or time.monotonic()
+
+    def _ready(self) -> None:
+        fit = self._fit
+        # Each process takes a step at least, however long its restore took.
+        if self._stop(0 if fit.starts_new_run else fit.clock.step, not self._is_first_fit):
+            # Keras looks at `stop_training` only after a batch.
+            compat.start_at_epoch(fit.model, fit.params["epochs"])
+
+    def _batch_end(self, logs: Logs) -> None:
+        if self._stop(self._fit.clock.step, by_time=True):
+            self._fit.model.stop_training = True
+
+    def _train_end(self) -> None:
+        if self.reason:
+            budget = f"{getattr(self, self.reason):.15g} {self.reason}"
+            step = self._fit.clock.step
+            compat.print_message(f"Stopped at step {step}: the budget of {budget} is spent.")
+
+    def _close(self) -> None:
+        compat.start_at_epoch(self._fit.model, None)
+
+    def _stop(self, step: int, by_time: bool) -> bool:
+        assert self._start
+        if self.steps and step >= self.steps:
+            self.reason = "steps"
+        elif by_time and self.seconds and time.monotonic() - self._start >= self.seconds:
+            self.reason = "seconds"
+        return self.reason is not None

@@ -1,0 +1,305 @@
+"""TensorBoard on the run's clock."""
+
+import numbers
+import os
+import time
+import uuid
+import weakref
+from typing import Any, Literal
+
+import keras
+
+from kerasx import _keras_compat as compat
+from kerasx import _processes
+from kerasx._executions import Arguments
+from kerasx._fit import FitCallback, Logs
+from kerasx._messages import check_int, warn
+from kerasx.callbacks import _settings
+from kerasx.callbacks.model_checkpoint import ModelCheckpoint
+from kerasx.summary import _encoding, _listening
+from kerasx.summary._encoding import Series
+from kerasx.summary._event_files import Moment
+from kerasx.summary._log import TRAIN, VALIDATION, Log
+from kerasx.summary._recorder import Recorder
+
+# The step and the number of epochs up to which each model's run has been logged.
+_logged: weakref.WeakKeyDictionary[keras.Model, Moment] = weakref.WeakKeyDictionary()
+
+
+class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
+    """Keras's `TensorBoard`, with steps that follow the run across `fit` calls and restarts.
+
+    It also writes the summaries of layers, losses and steps, the learning rates, loss scales and
+    loss weights, and the checkpoint's `metadata`. `TensorBoardFix` is another name for it.
+
+    Example:
+        >>> board = kerasx.callbacks.TensorBoard("logs", update_freq=2)
+        >>> model.fit(x, y, callbacks=[board], verbose=0).epoch
+        [0]
+
+    Args:
+        log_dir: The folder that gets `train/` and `validation/`.
+        histogram_freq: Epochs between histograms of the weights; 0 for none.
+        write_graph: Whether to write the graph of a functional or sequential model.
+        write_images: Whether pictures of the weights go with their histograms.
+        write_steps_per_second: Whether to log the speed.
+        update_freq: Steps between batch summaries, or `"batch"` for 1. With `"epoch"`, layers'
+            summaries are written once in an epoch, and the batches' logs not at all.
+        profile_batch: A batch of this `fit` to profile, or the first and last of several.
+        embeddings_freq: Epochs between saves for the embedding projector; 0 for none.
+        embeddings_metadata: A file of labels for the projector, or a dict of them by layer name.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "logs",
+        histogram_freq: int = 0,
+        write_graph: bool = True,
+        write_images: bool = False,
+        write_steps_per_second: bool = False,
+        update_freq: Literal["epoch", "batch"] | int = "epoch",
+        profile_batch: int | str | tuple[int, int] = 0,
+        embeddings_freq: int = 0,
+        embeddings_metadata: str | dict[str, str] | None = None,
+    ) -> None:
+        if not isinstance(log_dir, str | os.PathLike) or not os.fspath(log_dir):
+            raise ValueError(f"`log_dir` must be a path. Received: log_dir={log_dir!r}")
+        is_number = isinstance(update_freq, numbers.Integral) and not isinstance(update_freq, bool)
+        if update_freq not in ("epoch", "batch") and not (is_number and int(update_freq) > 0):
+            raise ValueError(
+                '`update_freq` must be "epoch", "batch" or a number of steps. '
+                f"Received: update_freq={update_freq!r}"
+            )
+        if profile_batch and keras.backend.backend() == "torch":
+            warn("Keras can't profile on PyTorch, so `profile_batch` has no effect.")
+            profile_batch = 0
+        super().__init__(
+            os.fspath(log_dir),
+            check_int("histogram_freq", int(histogram_freq or 0), minimum=0),
+            write_graph,
+            write_images,
+            write_steps_per_second,
+            update_freq,
+            profile_batch,
+            check_int("embeddings_freq", int(embeddings_freq or 0), minimum=0),
+            embeddings_metadata,
+        )
+        self._log: Log | None = None
+        self._state = _new_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._log:
+            self._log.flush()
+        return dict(self._state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not (self._log and self._log.is_open):
+            self._state, self._is_restored = dict(state), True
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        for function in filter(None, (model.train_function, model.test_function)):
+            Recorder.of(function, may_be_traced=True)
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        if fit := getattr(self, "_fit", None):
+            fit.close()  # Keras doesn't say when a `fit` has raised.
+        self._finish()
+        super().set_params(params)
+        self._is_in_fit = self._is_restored = self._has_ended = False
+        self._state = _new_state()
+        self._last_evaluation: tuple[int, Logs] = (-1, {})
+        self._step_before = self._fit.clock.step
+        if self is self._boards[0]:
+            _listening.forget_callbacks()
+        self._log = Log(self.log_dir, self._fit.clock)
+        # Keras hands `params` out in the order of the list.
+        history = getattr(self._fit.model, "history", None)
+        self._later_history = history if history and history.params is not params else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_log": None, "_later_history": None, "_recorder": None}
+
+    @property
+    def log(self) -> Log:
+        assert self._log
+        return self._log
+
+    @property
+    def _boards(self) -> list["TensorBoard"]:
+        """Those of this `fit`. The first runs the steps for them all."""
+        return [member for member in self._fit.members if isinstance(member, TensorBoard)]
+
+    # Training
+
+    def _prepare(self) -> None:
+        self._is_in_fit, self._batches = True, 0
+        if self is self._boards[0]:
+            self._fit.call_train_function = self._call_train_function
+            if self.update_freq != "epoch":
+                self.log.catch_native()
+
+    def _epoch_begin(self, epoch: int) -> None:
+        self._epoch, self._epoch_start = epoch, (time.perf_counter(), self._batches)
+        self.log.move(steps_ahead=1)
+
+    def _batch_begin(self) -> None:
+        self._open()
+        self.log.move(steps_ahead=1)
+
+    def _call_train_function(self, function: Any, arguments: Arguments) -> Any:
+        model, clock = self._fit.model, self._fit.clock
+        most = model.steps_per_execution
+        for board in self._boards:
+            board._execution_start = time.perf_counter()
+            if _processes.is_chief():
+                board.begin_profile(board._batches + 1, board._batches + most)
+        record = any(board._is_due(clock.step, clock.batch, most) for board in self._boards)
+        self._recorder = Recorder.of(function)
+        return self._recorder.run(model, "train", function, arguments, record)
+
+    def _is_due(self, step: int, batch: int, count: int) -> bool:
+        """Whether to log `count` batches that come after the run's `step`, the epoch's `batch`."""
+        if self.update_freq != "epoch":
+            return (step + count) // self.update_freq > step // self.update_freq
+        length = self._fit.params["steps"]
+        return batch + count >= length if length else batch == 0
+
+    def _stepped(self) -> None:
+        fit, count = self._fit, self._fit.executed
+        self._batches += count
+        self._speed = count / (time.perf_counter() - self._execution_start)
+        self.end_profile(self._batches)
+        self.log.move()
+        self._is_logging = self._is_due(fit.clock.step - count, fit.clock.batch - count, count)
+        for step, summary in self._boards[0]._recorder.summaries() if self._is_logging else ():
+            self.log.write(summary, step)
+
+    def _batch_end(self, logs: Logs) -> None:
+        if self._is_logging and self.update_freq != "epoch":
+            own = {name: value for name, value in logs.items() if name not in self._fit.measured}
+            self.log.scalars("batch_%s", self._with_settings(own, self._speed))
+
+    def _batches_end(self) -> None:
+        self._open()
+        self.log.move(epochs_ahead=1)
+
+    def _epoch_end(self, logs: Logs) -> None:
+        epoch = self._epoch + self._state["epoch_offset"]
+        start, batches = self._epoch_start
+        speed = (self._batches - batches) / (time.perf_counter() - start)
+        own = {name: value for name, value in logs.items() if not name.startswith("val_")}
+        self.log.scalars("epoch_%s", self._with_settings(own, speed), epoch)
+        validated = {name.removeprefix("val_"): logs[name] for name in logs if name not in own}
+        self.log.scalars("epoch_%s", validated, epoch, VALIDATION)
+        if _processes.is_chief():
+            self.log_weights(epoch)
+        self.log.flush()
+        _logged[self._fit.model] = Moment(self._fit.clock.step, epoch + (not self._fit.is_paused))
+
+    def _train_end(self) -> None:
+        """Stays open for the callbacks listed later, up to the `History`, which Keras puts last."""
+        self._has_ended, history = True, self._later_history
+        if history is None:
+            return self._finish()
+
+        def end(logs: Logs | None = None) -> None:
+            undo()
+            self._finish()
+            history.on_train_end(logs)
+
+        undo = compat.shadow(history, "on_train_end", end)
+
+    def _close(self) -> None:
+        if not self._has_ended:
+            self._finish()
+
+    def _open(self) -> None:
+        """At the first batch, when the clock is sure, and the `fit` has something to train."""
+        log, model, clock, state = self.log, self._fit.model, self._fit.clock, self._state
+        if log.is_open:
+            return
+        if self._step_before and not clock.step and log.has_events():
+            warn(
+                "A new checkpoint folder starts the steps anew, so TensorBoard will hide what "
+                f"{self.log_dir!r} holds. Give each phase of training its own `log_dir`."
+            )
+        log.open(state["run"], drops_later_events=True)
+        if not self._is_restored:
+            logged = _logged.get(model)
+            if logged and clock.step >= logged.step:  # A later `fit` may number its epochs anew.
+                state["epoch_offset"] = max(logged.epoch - self._epoch, 0)
+            if self.write_graph and compat.is_graph(model):
+                self._write_graph()
+        checkpoints = (each for each in self._fit.members if isinstance(each, ModelCheckpoint))
+        metadata = next((each.metadata for each in checkpoints if each.metadata is not None), None)
+        if metadata not in (None, state["metadata"]):
+            state["metadata"] = metadata
+            log.write(_encoding.json_text("metadata", metadata))
+        if _processes.is_chief():
+            self.begin_weight_logs()
+
+    def _write_graph(self) -> None:
+        try:
+            self.log.write(_encoding.model_graph(self._fit.model.to_json()), step=0)
+        except Exception as error:  # Any layer's `get_config` may fail, in any way.
+            warn(f"TensorBoard gets no graph, as the model has no JSON: {error}")
+
+    def _with_settings(self, logs: Logs, speed: float) -> Logs:
+        speeds = {"steps_per_second": speed} if self.write_steps_per_second else {}
+        return {**logs, **_settings.read(self._fit.model, self._fit.clock.step), **speeds}
+
+    def write_weight(self, kind: Any, tag: str, value: Any, epoch: int) -> None:
+        summary = _encoding.encode(Series(tag, kind), _listening.to_numpy(value))
+        self.log.write(summary, epoch, TRAIN)
+
+    def _finish(self) -> None:
+        self.end_profile()
+        if self._log:
+            self._log.close()
+            self._log = None
+
+    # Evaluation
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        if self._is_in_fit:
+            self._open()
+        else:
+            self.log.open(self._state["run"], drops_later_events=False)
+        self.log.use_folder(VALIDATION)
+
+    def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        if self is not self._boards[0]:
+            return
+        model = self._fit.model
+        function = model.test_function
+
+        def call(*arguments: Any) -> Any:
+            undo()
+            recorder = Recorder.of(function)
+            result = recorder.run(model, "test", function, arguments, record=batch == 0)
+            for board in self._boards:
+                for step, summary in recorder.summaries():
+                    board.log.write(summary, step)
+            return result
+
+        undo = compat.shadow(model, "test_function", call)
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        evaluation = (self._fit.clock.step, dict(logs or {}))
+        if evaluation != self._last_evaluation:  # EvaluateEvery may have come first.
+            self.log.scalars("evaluation_%s_vs_iterations", evaluation[1], folder=VALIDATION)
+        self._last_evaluation = evaluation
+        self.log.use_folder(TRAIN)
+        if not self._is_in_fit:
+            self._finish()
+
+    def on_predict_begin(self, logs: Logs | None = None) -> None:
+        self._finish()
+
+
+TensorBoardFix = TensorBoard
+
+
+def _new_state() -> dict[str, Any]:
+    return {"run": f"kerasx-{uuid.uuid4().hex[:12]}", "epoch_offset": 0, "metadata": None}

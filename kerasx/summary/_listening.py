@@ -1,0 +1,73 @@
+"""Who gets a summary: the step that is running, or else the callback of the `fit`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _arrays
+from kerasx import _keras_compat as compat
+from kerasx._messages import warn
+from kerasx.summary._encoding import Series
+
+Listener = Callable[[Series, Any], None]
+
+# Not per thread: TensorFlow runs each replica's step in a thread of its own.
+_step: Listener | None = None
+_callbacks: dict[Listener, set[str]] = {}  # Each with the tags that it has been warned of.
+
+
+def report(series: Series, value: Any) -> None:
+    if _step:
+        _step(series, value)
+    elif _callbacks and not compat.is_in_model_call():
+        for listener, warned in _callbacks.items():
+            if not _is_symbolic(value):
+                listener(series, to_numpy(value))
+            elif series.tag not in warned:
+                warned.add(series.tag)
+                warn(
+                    f"The summary {series.tag!r} is not written: it is in a traced function that "
+                    "is no part of the model's steps."
+                )
+
+
+@contextlib.contextmanager
+def in_step(listener: Listener) -> Iterator[None]:
+    global _step
+    previous, _step = _step, listener
+    try:
+        yield
+    finally:
+        _step = previous
+
+
+@contextlib.contextmanager
+def between_steps(listener: Listener) -> Iterator[None]:
+    _callbacks[listener] = set()
+    try:
+        yield
+    finally:
+        _callbacks.pop(listener, None)
+
+
+def forget_callbacks() -> None:
+    """Keras doesn't tell a callback that its `fit` has raised."""
+    _callbacks.clear()
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    return np.array(_arrays.view(value) if _arrays.is_array(value) else value)
+
+
+def _is_symbolic(value: Any) -> bool:
+    if keras.backend.backend() == "jax":
+        import jax
+
+        if isinstance(value, jax.core.Tracer):
+            return True
+    import tensorflow as tf
+
+    return not tf.executing_eagerly()

@@ -1,0 +1,39 @@
+"""Reads a log folder as TensorBoard does."""
+
+import collections
+from pathlib import Path
+
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
+
+
+def curves(folder="logs/train"):
+    """Each tag's `(step, value)` pairs, after the reader's own purging."""
+    reader = EventAccumulator(str(folder), size_guidance={"tensors": 0})
+    reader.Reload()
+    return {
+        tag: [(each.step, make_ndarray(each.tensor_proto).tolist()) for each in reader.Tensors(tag)]
+        for tag in reader.Tags()["tensors"]
+    }
+
+
+def steps(tag, folder="logs/train"):
+    return [step for step, _ in curves(folder)[tag]]
+
+
+def all_steps(folder="logs/train"):
+    """Each tag's steps as they are in the files, for a reader that purges nothing."""
+    found = collections.defaultdict(list)
+    for path in sorted(Path(folder).glob("events.*")):
+        for event in EventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                found[value.tag].append(event.step)
+    return dict(found)
+
+
+def everything(log_dir):
+    """All that two runs can have in common. A model's graph has automatic names in it."""
+    both = {name: curves(f"{log_dir}/{name}") for name in ("train", "validation")}
+    both["train"].pop("keras", None)
+    return both, all_steps(f"{log_dir}/train"), all_steps(f"{log_dir}/validation")
