@@ -35,6 +35,7 @@ benchmarks: export OMP_WAIT_POLICY = PASSIVE
 benchmarks: $(VENV)/.backends $(ADDONS)/.installed
 	$(BIN)/python benchmarks/triplets.py
 	$(BIN)/python benchmarks/retrieval.py
+	KERAS_BACKEND=torch $(BIN)/python benchmarks/tuning.py
 	for backend in tensorflow jax torch; do for script in checkpoint steps cycles summaries; do \
 		KERAS_BACKEND=$$backend $(BIN)/python benchmarks/$$script.py || exit; done; done
 

@@ -1,9 +1,16 @@
 """Drop-in pieces for Keras 3's `model.fit`, on TensorFlow, JAX and PyTorch."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from kerasx import callbacks, checkpoints, data, losses, metrics, models, summary
 from kerasx._messages import KerasxWarning
 from kerasx.cycles import fit_cycles
 from kerasx.freezing import FreezeReport, freeze, unfreeze
+
+if TYPE_CHECKING:
+    from kerasx import tuning
 
 __version__ = "0.1.0.dev0"
 
@@ -19,5 +26,12 @@ __all__ = [
     "metrics",
     "models",
     "summary",
+    "tuning",
     "unfreeze",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "tuning":  # It alone needs keras-tuner, which is slow to import.
+        raise AttributeError(f"module 'kerasx' has no attribute {name!r}")
+    return importlib.import_module("kerasx.tuning")

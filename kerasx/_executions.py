@@ -62,30 +62,30 @@ def train(
     arguments: Arguments,
     most: int,
     limit: int,
-    call: Callable[[Function, Arguments], Any] | None,
+    call: Function,
 ) -> tuple[Any, int]:
-    """Trains on up to `limit` of an execution's `most` batches. Returns the result and count."""
-    call = call or (lambda function, arguments: function(*arguments))
+    """Trains on up to `limit` of an execution's `most` batches. Returns the result and count.
+
+    `call` is `function`, or stands in for it.
+    """
     if most == 1:
-        return call(function, arguments), 1
+        return call(*arguments), 1
     match keras.backend.backend():
         case "tensorflow":
             counter = function.batch_counter  # type: ignore[attr-defined]
             before = int(counter.numpy())
             [iterator] = arguments
-            result = call(
-                function, (iterator if limit == most else itertools.islice(iterator, limit),)
-            )
+            result = call(iterator if limit == most else itertools.islice(iterator, limit))
             return result, int(counter.numpy()) - before
         case "jax":
             state, iterator = arguments
             execution = next(iterator)
             if limit < most:
                 execution = compat.jax_first_batches(execution, limit)
-            return call(function, (state, iter([execution]))), compat.jax_batches_in(execution)
+            return call(state, iter([execution])), compat.jax_batches_in(execution)
         case _:
             batches = arguments[0][:limit]
-            return call(function, (batches,)), len(batches)
+            return call(batches), len(batches)
 
 
 def skip(arguments: Arguments, most: int, logs: dict[str, Any]) -> tuple[Any, int]:

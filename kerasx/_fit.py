@@ -1,16 +1,17 @@
 """One call of `model.fit`, as kerasx's callbacks in it share it."""
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, Self
 
 import keras
 
 from kerasx import _executions
 from kerasx import _keras_compat as compat
 from kerasx._clock import clock_of
-from kerasx._executions import Arguments
+from kerasx._executions import Arguments, Function
 from kerasx.data._feed import Feed
 
 Logs = dict[str, Any]
@@ -56,6 +57,15 @@ class Hooks:
         """At the end, or at an error of kerasx's; after another error, when the next fit starts."""
 
 
+class TrialFolders(Protocol):
+    """Where the checkpoints of a `fit` go, when that is part of a tuner's trial."""
+
+    @property
+    def is_first_start(self) -> bool: ...
+
+    def place(self, checkpoint: Any) -> str: ...
+
+
 class Fit:
     """Keeps the clock, and passes Keras's hooks on to the callbacks and then to the `closer`."""
 
@@ -71,11 +81,12 @@ class Fit:
         self.closer: Hooks | None = None
         self.feed: Feed | None = None  # The training data, if it is tracked.
         self.epochs_per_cycle: int | None = None  # Set by `fit_cycles`.
+        self.trial: TrialFolders | None = None
         self.has_freeze_schedule = False
         self.starts_new_run = False  # Whether the checkpoints' folders hold no run to go on with.
         self.evaluators: list[Any] = []  # The `EvaluateEvery` callbacks.
         self.measured: Logs = {}  # What they have added to the last batch's logs.
-        self.call_train_function: Callable[[Any, Arguments], Any] | None = None
+        self.wrap_train_function: Callable[[Function], Function] | None = None
         self.executed = 1  # Batches in the last execution.
         self.is_paused = False  # Whether training was stopped within the epoch.
         # A run that resumes within an epoch, on untracked data, first consumes what it has had.
@@ -168,9 +179,11 @@ class Fit:
         """Wraps the next call of the train function, if its batches must be counted or skipped."""
         most = self.model.steps_per_execution
         self.executed, self._in_batches, self._is_counted = 1, True, False
-        if most == 1 and not (self.to_skip or self.before_execution or self.call_train_function):
+        if most == 1 and not (self.to_skip or self.before_execution or self.wrap_train_function):
             return
         function = _executions.countable_function(self.model)
+        # Now: within the call, JAX's loop has taken the variables' values away.
+        call = self.wrap_train_function(function) if self.wrap_train_function else function
 
         def execute(*arguments: Any) -> Any:
             undo()
@@ -183,7 +196,6 @@ class Fit:
             limit = most
             if self.feed and (reading := self.feed.reading) and reading.length is None:
                 limit, reading.trimmed = reading.available(most), True
-            call = self.call_train_function
             result, self.executed = _executions.train(function, arguments, most, limit, call)
             self.count_execution()  # Now, for the summaries of callbacks that are listed first.
             return result
@@ -285,8 +297,22 @@ class FitCallback(Hooks, keras.callbacks.Callback):
         if self is self._fit.members[-1]:
             self._fit.close()
 
+    def _shared(self) -> list[Any]:
+        """What a deep copy, such as a tuner makes for each trial, has in common with this one."""
+        return []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        for each in self._shared():
+            memo.setdefault(id(each), each)
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as a tuner makes for each trial, belongs to no model yet."""
+        """A copy belongs to no model yet."""
         state = {**vars(self), "params": None}
         for name, value in vars(self).items():
             if isinstance(value, Fit | keras.Model) and name.startswith("_"):

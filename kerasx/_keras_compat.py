@@ -20,11 +20,13 @@ from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
 from keras.src.trainers.compile_utils import MetricsList
+from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 from keras.src.utils import file_utils, io_utils, naming, python_utils
 
 print_message: Callable[[str], None] = io_utils.print_msg
 
+split_for_validation: Callable[[Any, float], Any] = array_slicing.train_validation_split
 snake_case: Callable[[str], str] = naming.to_snake_case
 get_mask: Callable[[Any], Any] = masking.get_keras_mask
 set_mask: Callable[[Any, Any], None] = masking.set_keras_mask

@@ -45,9 +45,10 @@ def test_links_lead_somewhere():
 
 
 def test_every_public_name_has_an_example_that_runs():
-    """The examples share a compiled `model`, data `x` and `y`, and two epochs of it in "run"."""
+    """They share a compiled `model`, its `build(hp)`, data `x` and `y`, and two epochs in "run"."""
     x = np.random.default_rng(0).normal(size=(128, 4)).astype("float32")
     shared = {"keras": keras, "kerasx": kerasx, "np": np, "x": x, "y": x[:, 0], "model": linear()}
+    shared["build"] = lambda hp: linear(optimizer=hp.Choice("optimizer", ["sgd", "adam"]))
     save = kerasx.callbacks.ModelCheckpoint("run")
     shared["model"].fit(x, x[:, 0], epochs=2, validation_data=(x, x[:, 0]), callbacks=[save])
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)

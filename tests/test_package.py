@@ -31,6 +31,7 @@ def test_imports_point_down_and_keras_internals_are_in_one_file():
         layer = path.relative_to(ROOT / "kerasx").parts[0].removesuffix(".py")
         for name in imports_of(path):
             assert not name.startswith("keras.src") or layer == "_keras_compat"
+            assert not name.startswith("keras_tuner.src") or path.stem == "_tuner_compat"
             if name.startswith("kerasx."):
                 assert depth(name.split(".")[1]) >= depth(layer), f"{path} imports {name}"
 

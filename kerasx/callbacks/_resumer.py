@@ -37,7 +37,7 @@ class Resumer:
         elif start:
             self._takeover = Takeover(self._model, start, self._fit.params["steps"])
             self._takeover.recover_best(self._run.series)
-        self._fit.starts_new_run = start is None
+        self._fit.starts_new_run = start is None and not self._fit.trial
         self._run.check_tracked()
         self._run.claim_folders()
 
@@ -112,6 +112,8 @@ class Resumer:
         )
         stopped_early = any(map(_tracking.has_stopped_early, self._run.tracked.values()))
         compat.start_at_epoch(self._model, epochs if stopped_early else clock.epoch)
+        if self._fit.trial:
+            return  # A restarted trial passes through its finished fits.
         if stopped_early:
             warn(
                 f"This run stopped early after epoch {clock.epoch}, so nothing is trained. "

@@ -71,6 +71,9 @@ class EvaluateEvery(FitCallback):
     def may_log(self, name: str) -> bool:
         return name in self.results[-1][1] if self.results else name.startswith(self.prefix)
 
+    def _shared(self) -> list[Any]:
+        return [self.data]
+
     def _check_data(self) -> None:
         rule = "`data` must be what `fit` takes as `validation_data`"
         if isinstance(self.data, Iterator):
@@ -148,7 +151,7 @@ class _Relay(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         for board in self._boards:
-            board.on_test_begin(logs)
+            board.on_test_begin(logs, self._prefix)
 
     def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         for board in self._boards:
@@ -156,7 +159,7 @@ class _Relay(keras.callbacks.Callback):
 
     def on_test_end(self, logs: Logs | None = None) -> None:
         for board in self._boards:
-            board.on_test_end({self._prefix + name: value for name, value in (logs or {}).items()})
+            board.on_test_end(logs)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 from kerasx import _keras_compat as compat
 from kerasx._fit import FitCallback, Logs
 from kerasx._messages import check_choice, check_int, check_positive, warn
+from kerasx.callbacks import _stock_tuner
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints import _start, _tracking
 from kerasx.checkpoints._filepath import Filepath, PathLike
@@ -116,6 +117,7 @@ class ModelCheckpoint(FitCallback):
         self.background = background
         self.metadata = _check_metadata(metadata)
         self._series: Series | None = None
+        self._is_copy = False
         # The models that this callback has started on, each with the step at which its last `fit`
         # returned; None if it didn't.
         self._ends: weakref.WeakKeyDictionary[keras.Model, int | None] = weakref.WeakKeyDictionary()
@@ -172,7 +174,7 @@ class ModelCheckpoint(FitCallback):
                 raise ValueError("`every_n_cycles` needs `kerasx.fit_cycles`, not `model.fit`.")
             epochs = self.every_n_cycles * fit.epochs_per_cycle
         self._series = Series(
-            Filepath(self.filepath),
+            Filepath(fit.trial.place(self) if fit.trial else self.filepath),
             Schedule(
                 every_n_batches=None if self.save_freq == "epoch" else int(self.save_freq),
                 every_n_epochs=epochs if self.save_freq == "epoch" else None,
@@ -184,16 +186,22 @@ class ModelCheckpoint(FitCallback):
                 metadata=self.metadata,
                 best=None if threshold is None else float(threshold),
             ),
-            resume=True if fit.model in self._ends else self.resume,
+            resume=True if fit.trial or fit.model in self._ends else self.resume,
             save_best_only=self.save_best_only,
             save_weights_only=self.save_weights_only,
             max_to_keep=self.max_to_keep,
             background=self.background,
             verbose=self.verbose,
         )
+        if fit.trial:
+            # What lies outside the project's folder outlasts a tuner's `overwrite`.
+            if fit.trial.is_first_start and fit.trial is not self:
+                _start.erase(self._series)
+        elif self.resume is True and (self._is_copy or self._series.store.states()):
+            _stock_tuner.refuse(fit.params, self.filepath)
         if not isinstance(fit.closer, Saver):
             fit.closer = Saver(fit)
-        fit.closer.add(self._series, self.track, self._ends.get(fit.model))
+        fit.closer.add(self._series, self.track, None if fit.trial else self._ends.get(fit.model))
 
     def _train_begin(self) -> None:
         self._ends[self._fit.model] = None
@@ -231,11 +239,14 @@ class ModelCheckpoint(FitCallback):
         is_past = (clock.epoch, clock.batch) > (self._fit.params["epochs"], 0)
         self._ends[self._fit.model] = None if is_past else clock.step
 
+    def _shared(self) -> list[Any]:
+        return [item for item in self.track if not isinstance(item, keras.callbacks.Callback)]
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_series": None, "_ends": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _ends=weakref.WeakKeyDictionary())
+        self.__dict__.update(state, _ends=weakref.WeakKeyDictionary(), _is_copy=True)
 
 
 def _check_filepath(filepath: PathLike, save_weights_only: bool) -> str:

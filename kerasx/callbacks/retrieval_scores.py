@@ -60,6 +60,9 @@ class RetrievalScores(FitCallback):
         self.encoder = encoder
         self._names = [f"{prefix}{name}" for name in retrieval.score_names(self.k)]
 
+    def _shared(self) -> list[Any]:
+        return [self.x, self.encoder]
+
     def _prepare(self) -> None:
         members = self._fit.members
         for earlier in members[: members.index(self)]:

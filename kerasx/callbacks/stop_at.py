@@ -1,6 +1,7 @@
 """Budgets of steps and of time."""
 
 import time
+from typing import Any
 
 from kerasx import _keras_compat as compat
 from kerasx._fit import FitCallback, Logs
@@ -62,6 +63,9 @@ class StopAt(FitCallback):
 
     def _close(self) -> None:
         compat.start_at_epoch(self._fit.model, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_start": None}
 
     def _stop(self, step: int, by_time: bool) -> bool:
         assert self._start

@@ -11,13 +11,13 @@ import keras
 
 from kerasx import _keras_compat as compat
 from kerasx import _processes
-from kerasx._executions import Arguments
+from kerasx._executions import Function
 from kerasx._fit import FitCallback, Logs
 from kerasx._messages import check_int, warn
 from kerasx.callbacks import _settings
 from kerasx.callbacks.model_checkpoint import ModelCheckpoint
 from kerasx.summary import _encoding, _listening
-from kerasx.summary._encoding import Series
+from kerasx.summary._encoding import Series, Summary
 from kerasx.summary._event_files import Moment
 from kerasx.summary._log import TRAIN, VALIDATION, Log
 from kerasx.summary._recorder import Recorder
@@ -85,6 +85,7 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
             embeddings_metadata,
         )
         self._log: Log | None = None
+        self._is_in_fit = False
         self._state = _new_state()
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,16 +104,16 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
 
     def set_params(self, params: dict[str, Any]) -> None:
         if fit := getattr(self, "_fit", None):
+            if self._log and self._is_in_fit and fit.is_current and fit.model is self._plain_model:
+                return  # A callback of this `fit` has passed it to `evaluate`.
             fit.close()  # Keras doesn't say when a `fit` has raised.
         self._finish()
         super().set_params(params)
         self._is_in_fit = self._is_restored = self._has_ended = False
         self._state = _new_state()
-        self._last_evaluation: tuple[int, Logs] = (-1, {})
+        self._evaluated: dict[str, tuple[int, Logs]] = {}  # The last, by prefix.
         self._step_before = self._fit.clock.step
-        if self is self._boards[0]:
-            _listening.forget_callbacks()
-        self._log = Log(self.log_dir, self._fit.clock)
+        self._log = Log(self.log_dir, self._fit.clock, audience=id(params))
         # Keras hands `params` out in the order of the list.
         history = getattr(self._fit.model, "history", None)
         self._later_history = history if history and history.params is not params else None
@@ -135,9 +136,9 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
     def _prepare(self) -> None:
         self._is_in_fit, self._batches = True, 0
         if self is self._boards[0]:
-            self._fit.call_train_function = self._call_train_function
-            if self.update_freq != "epoch":
-                self.log.catch_native()
+            self._fit.wrap_train_function = self._wrap_train_function
+        if [self] == [each for each in self._boards if each.update_freq != "epoch"][:1]:
+            self.log.catch_native()
 
     def _epoch_begin(self, epoch: int) -> None:
         self._epoch, self._epoch_start = epoch, (time.perf_counter(), self._batches)
@@ -147,7 +148,7 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         self._open()
         self.log.move(steps_ahead=1)
 
-    def _call_train_function(self, function: Any, arguments: Arguments) -> Any:
+    def _wrap_train_function(self, function: Function) -> Function:
         model, clock = self._fit.model, self._fit.clock
         most = model.steps_per_execution
         for board in self._boards:
@@ -156,7 +157,7 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
                 board.begin_profile(board._batches + 1, board._batches + most)
         record = any(board._is_due(clock.step, clock.batch, most) for board in self._boards)
         self._recorder = Recorder.of(function)
-        return self._recorder.run(model, "train", function, arguments, record)
+        return self._recorder.ready(model, "train", function, record)
 
     def _is_due(self, step: int, batch: int, count: int) -> bool:
         """Whether to log `count` batches that come after the run's `step`, the epoch's `batch`."""
@@ -219,12 +220,18 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         log, model, clock, state = self.log, self._fit.model, self._fit.clock, self._state
         if log.is_open:
             return
-        if self._step_before and not clock.step and log.has_events():
+        is_untold = not clock.step and self._epoch > 0
+        if is_untold and log.has_events():
+            warn(
+                f"This `fit` starts at epoch {self._epoch}, but its steps in {self.log_dir!r} "
+                "start at 1. They go on across a restart only with kerasx's ModelCheckpoint."
+            )
+        elif self._step_before and not clock.step and log.has_events():
             warn(
                 "A new checkpoint folder starts the steps anew, so TensorBoard will hide what "
                 f"{self.log_dir!r} holds. Give each phase of training its own `log_dir`."
             )
-        log.open(state["run"], drops_later_events=True)
+        log.open(state["run"], drops_later_events=not is_untold)
         if not self._is_restored:
             logged = _logged.get(model)
             if logged and clock.step >= logged.step:  # A later `fit` may number its epochs anew.
@@ -261,7 +268,8 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
 
     # Evaluation
 
-    def on_test_begin(self, logs: Logs | None = None) -> None:
+    def on_test_begin(self, logs: Logs | None = None, prefix: str = "") -> None:
+        self._prefix = prefix
         if self._is_in_fit:
             self._open()
         else:
@@ -272,30 +280,36 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         if self is not self._boards[0]:
             return
         model = self._fit.model
-        function = model.test_function
+        recorder = Recorder.of(model.test_function)
+        function = recorder.ready(model, "test", model.test_function, record=batch == 0)
 
         def call(*arguments: Any) -> Any:
             undo()
-            recorder = Recorder.of(function)
-            result = recorder.run(model, "test", function, arguments, record=batch == 0)
+            result = function(*arguments)
             for board in self._boards:
-                for step, summary in recorder.summaries():
-                    board.log.write(summary, step)
+                board._write_test_summaries(recorder.summaries())
             return result
 
         undo = compat.shadow(model, "test_function", call)
 
+    def _write_test_summaries(self, summaries: list[tuple[int, Summary]]) -> None:
+        if self._evaluated.get(self._prefix, [None])[0] != self._fit.clock.step:
+            for step, summary in summaries:
+                self.log.write(_encoding.prefixed(self._prefix, summary), step)
+
     def on_test_end(self, logs: Logs | None = None) -> None:
-        evaluation = (self._fit.clock.step, dict(logs or {}))
-        if evaluation != self._last_evaluation:  # EvaluateEvery may have come first.
-            self.log.scalars("evaluation_%s_vs_iterations", evaluation[1], folder=VALIDATION)
-        self._last_evaluation = evaluation
+        named = {self._prefix + name: value for name, value in (logs or {}).items()}
+        evaluation = (self._fit.clock.step, named)
+        if evaluation != self._evaluated.get(self._prefix):  # EvaluateEvery may have come first.
+            self.log.scalars("evaluation_%s_vs_iterations", named, folder=VALIDATION)
+        self._evaluated[self._prefix] = evaluation
         self.log.use_folder(TRAIN)
         if not self._is_in_fit:
             self._finish()
 
     def on_predict_begin(self, logs: Logs | None = None) -> None:
-        self._finish()
+        if not self._is_in_fit:
+            self._finish()
 
 
 TensorBoardFix = TensorBoard

@@ -53,6 +53,10 @@ class Filepath:
         name = "".join(literal + (field or "") for literal, field, _, _ in _parse(self._template))
         return self.root / f"{name.replace('/', '-')}.state"
 
+    def within(self, subfolder: str) -> str:
+        """The same `filepath`, moved down into a folder."""
+        return str(Path(escaped(self.root / subfolder), self._template))
+
     def format(self, values: dict[str, Any]) -> str:
         """A file's path below `root`."""
         try:
@@ -79,6 +83,11 @@ class Filepath:
             if match and path.is_file():
                 found[path] = dict(zip(fields, match.groups(), strict=True))
         return found
+
+
+def escaped(path: PathLike) -> str:
+    """A path whose braces are no placeholders."""
+    return os.fspath(path).replace("{", "{{").replace("}", "}}")
 
 
 _parse = string.Formatter().parse

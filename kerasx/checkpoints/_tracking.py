@@ -23,6 +23,7 @@ class Stateful(Protocol):
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
     keras.callbacks.ReduceLROnPlateau: ("wait", "cooldown_counter", "best"),
+    keras.callbacks.ModelCheckpoint: ("best",),
     keras.callbacks.SwapEMAWeights: (compat.SWAP_EMA_STATE,),
     # These have no state of their own: a rate is the optimizer's.
     keras.callbacks.LearningRateScheduler: (),
@@ -49,6 +50,10 @@ def adapt(item: Any) -> Stateful:
         "stock Keras callback with state, a variable, a layer or a NumPy generator. Data goes in "
         f"`kerasx.data.Batches` or `kerasx.data.Resumable`. Received: {type(item).__name__}"
     )
+
+
+def is_trackable(callback: keras.callbacks.Callback) -> bool:
+    return isinstance(callback, (Stateful, keras.callbacks.CSVLogger, *_ATTRIBUTES))
 
 
 def name_all(items: Iterable[Any]) -> dict[str, Any]:

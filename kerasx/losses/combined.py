@@ -208,6 +208,9 @@ class _StepTeller(FitCallback):
         super().set_model(model)
         self._combined._has_callback = True
 
+    def _shared(self) -> list[Any]:
+        return [self._combined]
+
     def _batch_begin(self) -> None:
         self._combined._step.write(np.array(self._fit.clock.step, "int32"))
 

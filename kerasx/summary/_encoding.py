@@ -1,5 +1,6 @@
 """Values as the protocol buffers that TensorBoard reads. It is imported when they are needed."""
 
+import copy
 import json
 import textwrap
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -25,6 +26,13 @@ def encode(series: Series, value: Any) -> Summary:
     if series.kind == "histogram":
         return histogram_pb(series.tag, values[np.isfinite(values)], series.buckets)
     return scalar_pb(series.tag, values.item())
+
+
+def prefixed(prefix: str, summary: Summary) -> Summary:
+    renamed = copy.deepcopy(summary)
+    for value in renamed.value:
+        value.tag = prefix + value.tag
+    return renamed
 
 
 def json_text(tag: str, content: Any) -> Summary:

@@ -16,14 +16,18 @@ Listener = Callable[[Series, Any], None]
 
 # Not per thread: TensorFlow runs each replica's step in a thread of its own.
 _step: Listener | None = None
-_callbacks: dict[Listener, set[str]] = {}  # Each with the tags that it has been warned of.
+# Each with its audience, oldest first, and the tags that it has been warned of.
+_callbacks: dict[Listener, tuple[int, set[str]]] = {}
 
 
 def report(series: Series, value: Any) -> None:
     if _step:
         _step(series, value)
     elif _callbacks and not compat.is_in_model_call():
-        for listener, warned in _callbacks.items():
+        newest, _ = next(reversed(_callbacks.values()))
+        for listener, (audience, warned) in _callbacks.items():
+            if audience != newest:
+                continue
             if not _is_symbolic(value):
                 listener(series, to_numpy(value))
             elif series.tag not in warned:
@@ -45,17 +49,13 @@ def in_step(listener: Listener) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def between_steps(listener: Listener) -> Iterator[None]:
-    _callbacks[listener] = set()
+def between_steps(listener: Listener, audience: int) -> Iterator[None]:
+    """Only the newest `audience` hears. An older one's `fit` is further out, or it has raised."""
+    _callbacks[listener] = (audience, set())
     try:
         yield
     finally:
         _callbacks.pop(listener, None)
-
-
-def forget_callbacks() -> None:
-    """Keras doesn't tell a callback that its `fit` has raised."""
-    _callbacks.clear()
 
 
 def to_numpy(value: Any) -> np.ndarray:

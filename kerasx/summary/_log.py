@@ -20,7 +20,7 @@ TRAIN, VALIDATION = "train", "validation"
 class Log:
     """Listens to callbacks from the start, but touches the folder only once it is opened."""
 
-    def __init__(self, log_dir: str, clock: Clock) -> None:
+    def __init__(self, log_dir: str, clock: Clock, audience: int) -> None:
         self.is_open = False
         self._log_dir, self._clock = log_dir, clock
         self._folder, self._moment, self._step = TRAIN, Moment(0, 0), 0
@@ -30,7 +30,7 @@ class Log:
         self._not_scalars: set[str] = set()
         self._is_chief = _processes.is_chief()
         self._stack = contextlib.ExitStack()
-        self._stack.enter_context(_listening.between_steps(self._hear))
+        self._stack.enter_context(_listening.between_steps(self._hear, audience))
         self._has_caught = False
 
     def catch_native(self) -> None:

@@ -13,7 +13,7 @@ import keras
 
 from kerasx import _arrays, _executions
 from kerasx import _keras_compat as compat
-from kerasx._executions import Arguments, Phase
+from kerasx._executions import Function, Phase
 from kerasx._messages import warn
 from kerasx.summary import _encoding, _listening
 from kerasx.summary._encoding import Series, Summary
@@ -22,20 +22,30 @@ from kerasx.summary._native import UNKNOWN_STEP, Catcher
 _OUTPUT = "kerasx summary"
 
 
+@functools.cache
+def _jax_context() -> Callable[[object], contextlib.AbstractContextManager[None]]:
+    """Part of the key of JAX's traces, so that a `jit` within a step is traced for each use too."""
+    import jax
+
+    return jax.make_user_context(None)
+
+
 class Recorder:
     """Belongs to one train or test function, and ends with it."""
 
     def __init__(self) -> None:
         self._is_watching = False  # Whether the traces are known to pass through here.
         self._has_run = False
+        self._keys: dict[int, object] = {}
         self._seen: set[Series] = set()
+        self._recorded_series: set[Series] = set()
         self._has_native = False
-        self._recording: Callable[..., Any] | None = None
+        self._recording: Function | None = None
         self._is_recording = False
         self._values: dict[Series, Any] = {}
         self._summaries: list[tuple[int, Summary]] | None = None
         self._warned: set[str] = set()
-        self._is_xla = False
+        self._is_traced = self._is_xla = False
         self._step_graph: Any = None
         self._outputs: dict[str, Any] = {}
         self._output_series: dict[str, Series] = {}
@@ -48,36 +58,46 @@ class Recorder:
             function.recorder._is_watching = not may_be_traced
         return function.recorder
 
-    def run(
-        self, model: keras.Model, phase: Phase, plain: Any, arguments: Arguments, record: bool
-    ) -> Any:
-        """Calls the function. If it is to `record`, `summaries` then has what its steps made."""
+    def ready(self, model: keras.Model, phase: Phase, plain: Function, record: bool) -> Function:
+        """The function for one call. If it is to `record`, `summaries` then has what it made."""
         if self._is_recording:
             self.summaries()  # Or those that nobody wanted would be taken for this call's.
         self._values, self._summaries = {}, None
-        self._is_xla = bool(model.jit_compile and not model.run_eagerly)
+        self._is_traced = keras.backend.backend() != "torch" and not model.run_eagerly
+        self._is_xla = self._is_traced and bool(model.jit_compile)
         has_none = self._is_watching and self._has_run and not (self._seen or self._has_native)
-        is_traced = keras.backend.backend() != "torch" and not model.run_eagerly
-        self._is_recording = record and not (has_none and is_traced)
-        function = plain
-        if self._is_recording and is_traced:
-            self._recording = self._recording or _executions.variant(model, phase, self._recorded)
-            function = self._recording
+        self._is_recording = record and not (has_none and self._is_traced)
+        if not (self._is_recording and self._is_traced):
+            return functools.partial(self._call, plain)
+        self._recording = self._recording or _executions.variant(model, phase, self._recorded)
+        return functools.partial(self._record, model, phase, self._recording)
+
+    def _call(self, function: Function, *arguments: Any) -> Any:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_listening.in_step(self._hear))
             # A traced step has no more use for it, and leaving it costs a flush.
-            if self._catcher and (self._is_recording or not (is_traced and self._has_run)):
+            if self._catcher and (self._is_recording or not (self._is_traced and self._has_run)):
                 stack.enter_context(self._catcher.as_default(self._hear_native))
+            if keras.backend.backend() == "jax":
+                stack.enter_context(_jax_context()(self._keys.setdefault(id(function), object())))
             result = function(*arguments)
         self._has_run = True
-        if function is plain:
-            return result
+        return result
+
+    def _record(self, model: keras.Model, phase: Phase, function: Any, *arguments: Any) -> Any:
+        result = self._call(function, *arguments)
         self._is_watching = True
         if not (self._seen or self._has_native):
             function.recorder, self._recording = self, None
             setattr(model, f"{phase}_function", function)  # It is as good, and it is compiled.
-        for key in self._output_series.keys() & (result if self._catcher else ()):
-            self._values[self._output_series[key]] = result.pop(key)
+        if keras.backend.backend() == "tensorflow":
+            for key in self._output_series.keys() & result:
+                self._values[self._output_series[key]] = result.pop(key)
+            for series in self._seen - self._recorded_series:
+                self._warn_once(
+                    f"The summary {series.tag!r} is not written: it is in a `tf.function` of your "
+                    "own, which keeps its first trace. Take the decorator off."
+                )
         return result
 
     def summaries(self) -> list[tuple[int, Summary]]:
@@ -102,7 +122,7 @@ class Recorder:
             found += [(event.step, event.summary) for event in last.values()]
         return found
 
-    def _recorded(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def _recorded(self, step: Function) -> Function:
         """Nothing leaves TensorFlow's XLA but a function's results, so the values join the logs."""
 
         def recorded_step(*arguments: Any) -> Any:
@@ -122,6 +142,7 @@ class Recorder:
         self._seen.add(series)
         if not self._is_recording:
             return
+        self._recorded_series.add(series)
         if not _arrays.is_array(value) or isinstance(value, keras.Variable):
             value = keras.ops.convert_to_tensor(value)
         match keras.backend.backend():

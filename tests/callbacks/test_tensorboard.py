@@ -158,3 +158,10 @@ def test_bad_arguments(argument):
     [(name, value)] = argument.items()
     with pytest.raises(ValueError, match=f"{name}={value!r}"):
         TensorBoard(**argument)
+
+
+def test_a_restart_by_initial_epoch_hides_no_epochs():
+    linear().fit(X, Y, epochs=2, callbacks=[TensorBoard("logs")], verbose=0)
+    with pytest.warns(KerasxWarning, match="starts at epoch 2"):
+        linear().fit(X, Y, epochs=3, initial_epoch=2, callbacks=[TensorBoard("logs")], verbose=0)
+    assert steps("epoch_loss") == [0, 1, 2]

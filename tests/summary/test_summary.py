@@ -7,7 +7,7 @@ import pytest
 from keras import ops
 
 from kerasx import KerasxWarning, summary
-from kerasx.callbacks import TensorBoard
+from kerasx.callbacks import EvaluateEvery, TensorBoard
 from kerasx.models import StepModel
 from tests.events import curves, steps
 from tests.support import BACKEND, At, Crash, only_on
@@ -184,3 +184,26 @@ def test_what_xla_cannot_write_is_said_once():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@only_on("jax")
+def test_a_jit_within_the_step():
+    import jax
+
+    fit(spied(jax.jit(mean)), TensorBoard("logs", update_freq=3))
+    assert means() == [(3, 3), (6, 6)]
+
+
+def test_evaluations_and_fits_within_a_fit():
+    model, board = spied(mean), TensorBoard("logs")
+
+    def nested():
+        model.evaluate(ROWS[2:], ROWS[2:], 2, verbose=0, callbacks=[board])
+        fit(spied(mean), TensorBoard("inner"))
+        summary.scalar("after", 1)
+
+    test = EvaluateEvery((ROWS[4:], ROWS[4:]), 7, prefix="test_", batch_size=2)
+    fit(model, board, test, At(nested, epoch=1), epochs=2)
+    assert steps("after") == [7] and "after" not in curves("inner/train")
+    found = curves("logs/validation")
+    assert (found["mean"], found["test_mean"]) == ([(7, 2)], [(7, 3), (14, 3)])

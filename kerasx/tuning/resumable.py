@@ -1,0 +1,181 @@
+"""The mixin that makes a tuner's search resumable."""
+
+import copy
+import functools
+import json
+import math
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import keras
+import keras_tuner
+from keras_tuner.engine.trial import Trial, TrialStatus
+from keras_tuner.errors import FatalValueError
+
+from kerasx import _generators
+from kerasx._messages import warn
+from kerasx.callbacks import ModelCheckpoint
+from kerasx.checkpoints import CheckpointError, _tracking
+from kerasx.checkpoints._lock import Lock
+from kerasx.data._feed import Feed
+from kerasx.tuning import _outputs, _tuner_compat
+from kerasx.tuning._progress import Progress
+from kerasx.tuning._trial_checkpoint import TrialCheckpoint
+from kerasx.tuning._tuner_compat import PARENT
+
+
+class Resumable(_tuner_compat.Seams):
+    """Makes a `keras_tuner.Tuner` go on within the trial in which it was killed.
+
+    The search then ends with the trials, scores and best model of one that was never stopped.
+    List it before the tuner among the bases. Its arguments are the tuner's.
+
+    Example:
+        >>> import keras_tuner
+        >>> class MyTuner(kerasx.tuning.Resumable, keras_tuner.Tuner):
+        ...     save_every_seconds = 60
+        >>> tuner = MyTuner(keras_tuner.oracles.RandomSearchOracle("loss"), build)
+
+    Attributes:
+        save_every_seconds: A trial is saved after each epoch, and this often within one.
+    """
+
+    save_every_seconds: float | None = 600
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        earlier = cls.__mro__[: cls.__mro__.index(Resumable)]
+        if any(each.__module__.startswith("keras_tuner.") for each in earlier):
+            raise TypeError(f"`Resumable` must come before the tuner in {cls.__name__}'s bases.")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "://" in str(kwargs.get("directory")):
+            raise ValueError(
+                "`directory` must be local or mounted, as saves rely on an atomic rename. "
+                f"Received: directory={kwargs['directory']!r}"
+            )
+        if _tuner_compat.is_worker():
+            kwargs["overwrite"] = False  # That is for the chief: a restart must not wipe the rest.
+        self._checkpoint: TrialCheckpoint | None = None
+        self._first_states: list[tuple[_tracking.Stateful, Any]] = []
+        super().__init__(*args, **kwargs)
+
+    @functools.wraps(keras_tuner.Tuner.search)
+    def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
+        self._note_shared_state(fit_kwargs.get("callbacks") or [])
+        if _tuner_compat.is_worker():
+            return super().search(*fit_args, **fit_kwargs)
+        lock = Lock(Path(self.project_dir, "kerasx.lock"))
+        try:
+            super().search(*fit_args, **fit_kwargs)
+            for trial_id in self.oracle.end_order:
+                Progress.delete(self.get_trial_dir(trial_id))
+        finally:
+            lock.release()
+
+    def on_trial_end(self, trial: Trial) -> None:
+        metrics, name = self.oracle.get_trial(trial.trial_id).metrics, self.oracle.objective.name
+        has_score = metrics.exists(name) and not math.isnan(metrics.get_best_value(name))
+        if trial.status != TrialStatus.COMPLETED or not has_score:
+            self._progress(trial.trial_id).fail()
+        super().on_trial_end(trial)
+
+    def tidy_up(self) -> None:
+        for trial_id in set(self.oracle.end_order) - _tuner_compat.may_be_continued(self.oracle):
+            Progress.delete(self.get_trial_dir(trial_id))
+
+    def begin_execution(self, trial: Trial, number: int, callbacks: list[Any]) -> None:
+        self._number = number
+        self._subfolder = f"{self.project_name}/trial_{trial.trial_id}/execution{number}"
+        for callback in callbacks:
+            _outputs.move_files(callback, self._subfolder)
+            if isinstance(callback, keras.callbacks.TensorBoard):
+                callback.log_dir = self.log_folder(callback.log_dir, trial.trial_id, number)
+
+    def run_execution(self, trial: Trial, *args: Any, **kwargs: Any) -> Any:
+        try:
+            progress = self._progress(trial.trial_id)
+            if not progress.has_begun:
+                self._begin_trial(trial, progress)
+            if self._number >= len(progress.results):
+                return self._train(trial, progress, args, kwargs)
+            return progress.result(self._number)
+        except CheckpointError as error:
+            raise FatalValueError(error) from error  # Or the trial would count as failed.
+
+    def build_model(self, hp: keras_tuner.HyperParameters) -> Any:
+        if self._checkpoint:
+            keras.utils.set_random_seed(self._seed)
+        # Without a parent, Hyperband leaves the weights alone.
+        needs_weights = self._checkpoint and not self._has_parents_state
+        parent = None if needs_weights else hp.values.pop(PARENT, None)
+        try:
+            model = super().build_model(hp)
+        finally:
+            if parent is not None:
+                hp.values[PARENT] = parent
+        if self._checkpoint and isinstance(model, keras.Model):
+            self._checkpoint.join_fits_of(model)
+        return model
+
+    def _progress(self, trial_id: str) -> Progress:
+        return Progress.of(self.get_trial_dir(trial_id))
+
+    def _begin_trial(self, trial: Trial, progress: Progress) -> None:
+        parent_id = trial.hyperparameters.values.get(PARENT)
+        parent = self._progress(parent_id) if parent_id else None
+        if parent and not any(parent.folder.glob("execution*/*/epoch-*")):
+            parent = None
+            warn(
+                f"Trial {parent_id} left no state, so trial {trial.trial_id} starts from its best "
+                "weights with a new optimizer, as in keras-tuner."
+            )
+        if parent and self.weights_file(parent_id).exists():
+            shutil.copyfile(self.weights_file(parent_id), self.weights_file(trial.trial_id))
+        progress.begin(parent)
+
+    def _train(
+        self, trial: Trial, progress: Progress, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        values, states = trial.hyperparameters.values, progress.states_of(self._number)
+        own = {name: value for name, value in values.items() if not name.startswith("tuner/")}
+        key = [_tuner_compat.seed_of(self.oracle), _hash(own), self._number, progress.attempt]
+        self._seed = _generators.derive_seed([abs(part) for part in key])
+        self._has_parents_state = PARENT in values and any(states.glob("*/epoch-*"))
+        for shared, state in self._first_states:
+            shared.load_state_dict(copy.deepcopy(state))
+        boards = [n for n in kwargs["callbacks"] if isinstance(n, keras.callbacks.TensorBoard)]
+        for board in boards:
+            _outputs.write_hparams(board.log_dir, trial.trial_id, values)
+        self._checkpoint = checkpoint = TrialCheckpoint(
+            states,
+            self._subfolder,
+            self.weights_file(trial.trial_id).absolute(),
+            self.oracle.objective,
+            progress.best,
+            self.save_every_seconds,
+        )
+        checkpoint.follow([*args, *kwargs.values()])
+        try:
+            callbacks = [*kwargs.pop("callbacks"), checkpoint]
+            result = super().run_execution(trial, *args, callbacks=callbacks, **kwargs)
+        finally:
+            self._checkpoint = None
+            checkpoint.leave_fits()
+        progress.finish_execution(
+            result, checkpoint.best_score, keeps_state="tuner/round" in values
+        )
+        return result
+
+    def _note_shared_state(self, callbacks: list[Any]) -> None:
+        """What the callbacks' copies still share starts each execution as it started the search."""
+        tracked = (item for n in callbacks if isinstance(n, ModelCheckpoint) for item in n.track)
+        shared = (n for n in tracked if not isinstance(n, keras.callbacks.Callback | Feed))
+        adapters = map(_tracking.adapt, shared)
+        self._first_states = [(each, copy.deepcopy(each.state_dict())) for each in adapters]
+
+
+def _hash(values: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(values, sort_keys=True).encode())

@@ -1,0 +1,41 @@
+"""keras-tuner's four tuners, with its arguments and its oracles."""
+
+import keras_tuner
+
+from kerasx.tuning.resumable import Resumable
+
+
+class RandomSearch(Resumable, keras_tuner.RandomSearch):
+    """`keras_tuner.RandomSearch`, made `Resumable`.
+
+    Example:
+        >>> tuner = kerasx.tuning.RandomSearch(build, "loss", max_trials=1, project_name="random")
+        >>> tuner.search(x, y, epochs=2, verbose=0)
+        >>> [best] = tuner.get_best_models()
+    """
+
+
+class GridSearch(Resumable, keras_tuner.GridSearch):
+    """`keras_tuner.GridSearch`, made `Resumable`.
+
+    Example:
+        >>> tuner = kerasx.tuning.GridSearch(build, "loss", project_name="grid")
+    """
+
+
+class BayesianOptimization(Resumable, keras_tuner.BayesianOptimization):
+    """`keras_tuner.BayesianOptimization`, made `Resumable`. It needs scikit-learn.
+
+    Example:
+        >>> tuner = kerasx.tuning.BayesianOptimization(build, "loss", project_name="bayesian")
+    """
+
+
+class Hyperband(Resumable, keras_tuner.Hyperband):
+    """`keras_tuner.Hyperband`, made `Resumable`.
+
+    A promoted trial goes on from the whole last state of its parent, and so equals one long run.
+
+    Example:
+        >>> tuner = kerasx.tuning.Hyperband(build, "loss", max_epochs=9, project_name="hyperband")
+    """

@@ -1,0 +1,262 @@
+import copy
+import signal
+import socket
+from pathlib import Path
+
+import keras
+import keras_tuner
+import numpy as np
+import pytest
+from keras_tuner.errors import FatalError
+
+import kerasx
+from kerasx import KerasxWarning, callbacks
+from tests.events import all_steps, everything
+from tests.support import (
+    VALIDATION,
+    X,
+    Y,
+    batches,
+    exit_code_of,
+    in_process,
+    names_in,
+    start_process,
+)
+from tests.tuning.searches import (
+    Tally,
+    build,
+    epochs_begun,
+    in_cluster,
+    result_of,
+    search,
+    search_with_everything,
+    tuner_in,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipping variable loading")
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_a_killed_search_ends_like_one_never_killed():
+    whole = search_with_everything("whole")
+    # In the first trial's second execution, and in the first epoch of the second trial.
+    for _ in range(2):
+        assert in_process(search_with_everything, "parts", (6, 8)) == -signal.SIGKILL
+    parts = search_with_everything("parts")
+    assert result_of(parts) == result_of(whole)
+    assert (epochs_begun("whole"), epochs_begun("parts")) == (12, 14)
+    for execution in ("0/execution0", "0/execution1", "1/execution0", "1/execution1"):
+        assert everything(f"parts/logs/{execution}")[0] == everything(f"whole/logs/{execution}")[0]
+        assert "_hparams_/session_start_info" in all_steps(f"parts/logs/{execution}")
+        own = f"p[{{0}}]/trial_{execution}"
+        assert Path(f"parts/{own}/log.csv").read_text() == Path(f"whole/{own}/log.csv").read_text()
+        assert names_in(f"parts/own/{own}", "*.keras") == ["cp-1.keras", "cp-2.keras", "cp-3.keras"]
+    assert names_in(parts.get_trial_dir("0")) == [
+        "build_config.json",
+        "checkpoint.weights.h5",
+        "trial.json",
+    ]
+    best = parts.get_best_models()[0].evaluate(*VALIDATION, verbose=0)
+    assert best <= parts.oracle.get_best_trials()[0].score
+
+
+class Formula(keras_tuner.HyperModel):
+    """Scores without training, so that an oracle can be put through many trials."""
+
+    def build(self, hp):
+        hp.Float("a", 0, 1, step=0.5)
+        with hp.conditional_scope("a", [0.5]):
+            hp.Boolean("b")
+        hp.Int("c", 1, 2)
+        return keras.Sequential()
+
+    def fit(self, hp, model, **arguments):
+        return {"val_loss": (hp["a"] - 0.4) ** 2 + hp["c"]}
+
+
+@pytest.mark.filterwarnings("ignore:Trial .* left no state", "ignore:.*lbfgs", "ignore:The optimal")
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("RandomSearch", {"max_trials": 4}),
+        ("GridSearch", {"max_trials": None}),
+        ("BayesianOptimization", {"max_trials": 4, "num_initial_points": 2}),
+    ],
+)
+def test_an_interruption_at_any_write_leaves_the_trials_of_keras_tuner(
+    kind, arguments, monkeypatch
+):
+    def trials(tuner):
+        tuner.search(verbose=0)
+        return [(n, t.hyperparameters.values, t.score) for n, t in tuner.oracle.trials.items()]
+
+    expected = trials(tuner_in("stock", kind, Formula(), keras_tuner, **arguments))
+    replace, written, interruptions = Path.replace, [], 0
+
+    def failing_replace(staged, target):
+        # Each start gets past one more write of its trial than the start before it.
+        written.append(target)
+        if len(written) > interruptions % 8:
+            interrupt()
+        return replace(staged, target)
+
+    monkeypatch.setattr(Path, "replace", failing_replace)
+    for interruptions in range(200):  # noqa: B007
+        written.clear()
+        try:
+            found = trials(tuner_in("ours", kind, Formula(), **arguments))
+            break
+        except KeyboardInterrupt:
+            continue
+    assert interruptions > 8 and found == expected
+
+
+def test_a_promoted_trial_equals_one_long_run():
+    kept = []
+
+    class Watched(kerasx.tuning.Hyperband):
+        def on_trial_begin(self, trial):
+            kept.append(len(list(Path(self.project_dir).glob("*/resume/*/*/epoch-*"))))
+
+    def run(kill_at):
+        tuner = Watched(build, "val_loss", max_epochs=3, seed=1, directory="hyperband")
+        fit = {"batch_size": 20, "validation_data": VALIDATION, "verbose": 0}
+        tuner.search(X, Y, callbacks=[Tally("hyperband", kill_at, interrupt)], **fit)
+        return tuner
+
+    with pytest.raises(KeyboardInterrupt):
+        run([5])
+    tuner = run([])
+    # Three trials of one epoch, one of which gets two more, and two of three epochs.
+    assert epochs_begun("hyperband") == 3 + 2 + 6 + 1
+    assert kept == [0, 1, 2, 3, 3, 0, 0]
+    assert not list(Path("hyperband").rglob("resume"))
+    promoted = tuner.oracle.trials["0003"]
+    fixed = keras_tuner.HyperParameters()
+    fixed.Fixed("rate", promoted.hyperparameters["rate"])
+    long = tuner_in("long", hyperparameters=fixed)
+    long.search(X, Y, batch_size=20, epochs=3, validation_data=VALIDATION, verbose=0)
+    [(*_, score, best_epoch)], weights = result_of(long)
+    assert (promoted.score, promoted.best_step) == (score, best_epoch) and best_epoch > 0
+    assert [each.tobytes() for each in tuner.load_model(promoted).get_weights()] == weights
+
+
+class TwoPhases(keras_tuner.HyperModel):
+    """Makes its own data and callbacks, fits twice, and returns a number."""
+
+    def build(self, hp):
+        return build(hp)
+
+    def fit(self, hp, model, callbacks, verbose):
+        own = [keras.callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=10)]
+        own += [kerasx.callbacks.ModelCheckpoint(f"{self.name}/own")]
+        model.fit(X, Y, 20, 2, verbose, callbacks, validation_split=0.2)
+
+        def make_data(cycle):
+            return X[cycle:], Y[cycle:]
+
+        kerasx.fit_cycles(model, make_data, 3, callbacks=[*callbacks, *own], verbose=verbose)
+        return model.evaluate(*VALIDATION, verbose=0)
+
+
+def test_a_hypermodel_with_its_own_fits():
+    def run(folder, kill_at=(), **arguments):
+        tuner = tuner_in(folder, hypermodel=TwoPhases(folder), max_trials=1, **arguments)
+        tuner.search(callbacks=[Tally(folder, kill_at, interrupt)], verbose=0)
+        return result_of(tuner)
+
+    with pytest.raises(KeyboardInterrupt):
+        run("parts", [5])
+    assert run("parts") == (expected := run("whole"))
+    assert epochs_begun("parts") == 6
+    assert run("parts", overwrite=True) == expected
+    assert epochs_begun("parts") == 11
+
+
+def test_it_goes_on_with_a_search_that_keras_tuner_began(capsys):
+    stock = tuner_in("search", "Hyperband", library=keras_tuner)
+    fit = {"validation_data": VALIDATION, "verbose": 0}
+    with pytest.raises(KeyboardInterrupt):
+        stock.search(X, Y, callbacks=[Tally("search", [3], interrupt)], **fit)
+    tuner = tuner_in("search", "Hyperband", project_name="p")
+    tuner.oracle.max_trials = 4
+    tuner.oracle.trials["0000"].score = 0.0
+    with pytest.warns(KerasxWarning, match="Trial 0000 left no state"):
+        tuner.search(X, Y, callbacks=[Tally("search")], **fit)
+    assert epochs_begun("search") == 3 + 1 + 2
+    assert tuner.oracle.trials["0001"].score == stock.oracle.trials["0001"].score
+    tuner_in("search", "Hyperband", library=keras_tuner).results_summary()
+    assert capsys.readouterr().out.count("Score: ") == 4
+
+
+def test_a_retry_starts_over_with_other_numbers():
+    draws = []
+
+    class Flaky(Formula):
+        def fit(self, hp, model, **arguments):
+            draws.append(np.random.rand())
+            return float("nan") if len(draws) == 1 else 1.0
+
+    tuner = tuner_in("search", hypermodel=Flaky(), max_trials=1, max_retries_per_trial=1)
+    tuner.search(verbose=0)
+    assert len(set(draws)) == 2
+
+
+def test_callbacks_survive_a_deep_copy_after_use():
+    import tensorflow as tf
+
+    data, model = batches(), build(keras_tuner.HyperParameters())
+    combined = kerasx.losses.Combined(["mse"])
+    model.compile("sgd", combined)
+    used = [
+        combined.callback(),
+        callbacks.EvaluateEvery(tf.data.Dataset.from_tensors(VALIDATION), 9),
+        callbacks.FreezeSchedule({0: []}),
+        callbacks.RetrievalScores(X, Y),
+        callbacks.StopAt(seconds=600),
+        callbacks.TensorBoard("logs", update_freq=1),
+        callbacks.ModelCheckpoint("run", track=[data]),
+    ]
+    model.fit(data, callbacks=used, verbose=0)
+    copies = copy.deepcopy(used)
+    assert copies[-1].track == [data]
+    assert model.fit(data, epochs=2, callbacks=copies, verbose=0).epoch == [0, 1]
+
+
+def test_a_stock_tuner_is_refused_before_it_trains():
+    listed = [Tally("search"), callbacks.ModelCheckpoint("run")]
+    with pytest.raises(FatalError, match=r"Use a tuner from `kerasx\.tuning`"):
+        tuner_in("search", library=keras_tuner).search(X, Y, callbacks=listed, verbose=0)
+    assert not Path("search.tally").exists()
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="must come before"):
+        type("Wrong", (keras_tuner.RandomSearch, kerasx.tuning.Resumable), {})
+    with pytest.raises(ValueError, match="directory='gs://bucket'"):
+        tuner_in("gs://bucket")
+    with pytest.raises(FatalError, match="Leave BackupAndRestore out"):
+        tuner_in("search").search(X, Y, callbacks=[keras.callbacks.BackupAndRestore("backup")])
+
+
+@pytest.mark.slow
+def test_a_chief_and_two_workers_of_which_one_is_killed():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    chief = start_process(in_cluster, "chief", port, "parallel")
+    try:
+        assert in_process(in_cluster, "tuner0", port, "parallel", [2]) == -signal.SIGKILL
+        workers = [start_process(in_cluster, f"tuner{n}", port, "parallel") for n in (1, 0)]
+        assert list(map(exit_code_of, workers)) == [0, 0]
+    finally:
+        chief.kill()  # It would take up to 20 seconds to notice the end.
+    tuner = tuner_in("parallel", max_trials=3)
+    assert [trial.status for trial in tuner.oracle.trials.values()] == ["COMPLETED"] * 3
+    assert sum(len(path.read_text()) for path in Path().glob("*.tally")) == 3 * 2 + 1
+    (trials, weights), (alone, alone_weights) = map(
+        result_of, (tuner, search("alone", max_trials=3))
+    )
+    assert trials == alone and weights == alone_weights
