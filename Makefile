@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 ADDONS := $(VENV)/addons
 PYTEST := $(BIN)/python -m pytest -q --numprocesses=2
 
-.PHONY: demo test test-all lint addons-fixture benchmarks
+.PHONY: demo test test-all lint addons-fixture tf2-fixture benchmarks
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,9 @@ lint: $(VENV)/.dev
 
 addons-fixture: $(ADDONS)/.installed
 	$(ADDONS)/bin/python tests/losses/addons_reference.py tests/fixtures/addons 0
+
+tf2-fixture: $(ADDONS)/.installed
+	$(ADDONS)/bin/python tests/checkpoints/tf2_models.py tests/fixtures/tf2
 
 benchmarks: export OMP_WAIT_POLICY = PASSIVE
 benchmarks: $(VENV)/.backends $(ADDONS)/.installed

@@ -1,4 +1,4 @@
-"""kerasx's tuners beside keras-tuner's: the epochs that a kill costs, and Hyperband's best score."""
+"""kerasx's tuners beside keras-tuner's: the cost of a kill, and Hyperband's best score."""
 
 import contextlib
 import gc

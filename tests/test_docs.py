@@ -3,15 +3,22 @@
 import doctest
 import inspect
 import re
+import shutil
 
 import keras
 import numpy as np
 import pytest
 
 import kerasx
+from tests.checkpoints.tf2_models import small
 from tests.support import ROOT, linear
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def _tensorflow_2_runs(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/tf2", tmp_path / "tf2")
 
 
 def code_in(page):
@@ -49,6 +56,7 @@ def test_every_public_name_has_an_example_that_runs():
     x = np.random.default_rng(0).normal(size=(128, 4)).astype("float32")
     shared = {"keras": keras, "kerasx": kerasx, "np": np, "x": x, "y": x[:, 0], "model": linear()}
     shared["build"] = lambda hp: linear(optimizer=hp.Choice("optimizer", ["sgd", "adam"]))
+    shared["old_model"] = small()
     save = kerasx.callbacks.ModelCheckpoint("run")
     shared["model"].fit(x, x[:, 0], epochs=2, validation_data=(x, x[:, 0]), callbacks=[save])
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)

@@ -3,13 +3,16 @@
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._discovery import best, current_epoch, latest, list_checkpoints
 from kerasx.checkpoints._restore import restore
+from kerasx.checkpoints._tf2.loading import LoadReport, load_tf_weights
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "LoadReport",
     "best",
     "current_epoch",
     "latest",
     "list_checkpoints",
+    "load_tf_weights",
     "restore",
 ]

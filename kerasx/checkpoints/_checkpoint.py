@@ -28,9 +28,9 @@ class Checkpoint:
 
     Attributes:
         epoch: Completed epochs.
-        step: Completed training batches. None for a file that Keras's own callback wrote.
+        step: Completed training batches. None if Keras or TensorFlow 2 wrote it without them.
         logs: The logs of the epoch that ended there, or else of the batch.
-        path: The state's folder, or the file that Keras's own callback wrote.
+        path: The state's folder, or the file or prefix that Keras or TensorFlow 2 wrote.
         batch: Completed batches of the epoch under way; 0 between epochs.
         metadata: The callback's `metadata`.
     """

@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kerasx.checkpoints import _codec, _keras_files, _store
+from kerasx._messages import warn
+from kerasx.checkpoints import _codec, _foreign, _keras_files, _store
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError, CheckpointList
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath, PathLike
 from kerasx.checkpoints._format import State
 from kerasx.checkpoints._store import Store
+from kerasx.checkpoints._tf2 import files as tf2_files
 from kerasx.checkpoints._writer import Writer
 
 
@@ -27,6 +29,11 @@ def current_epoch(path: PathLike) -> int:
         The completed epochs of the newest sound checkpoint; 0 if there is none.
     """
     checkpoint = latest(path)
+    if checkpoint and not checkpoint.epoch and tf2_files.prefix_of(checkpoint.path):
+        warn(
+            f"The epoch of {checkpoint.path} isn't known, so it counts as 0. A CheckpointManager "
+            'numbers saves, and an Estimator steps. A stats.json like {"epoch": 5} can tell it.'
+        )
     return checkpoint.epoch if checkpoint else 0
 
 
@@ -109,11 +116,11 @@ def list_checkpoints(path: PathLike) -> list[Checkpoint]:
 
 
 def find_latest(path: PathLike) -> State | Checkpoint | None:
-    """The newest sound state, or else the newest whole file of Keras's own callback."""
+    """The newest sound state, or else the newest whole one of Keras or TensorFlow 2."""
     stores = _stores(path)
     paths = [Path(path)] if _store.is_state(Path(path)) else _store.states_of_one_run(stores)
     state = next(_store.sound_states(reversed(paths)), None)
-    return state or _keras_files.newest_whole(_files(path, stores))
+    return state or _foreign.newest_whole(_files(path, stores))
 
 
 def _best_of(store: Store, record: dict[str, Any]) -> Path | Checkpoint | None:
@@ -143,19 +150,22 @@ def _stores(path: PathLike) -> list[Store]:
 
 
 def _files(path: PathLike, stores: list[Store]) -> list[Checkpoint]:
-    """The checkpoints of Keras's own callback, where kerasx has no state."""
+    """The checkpoints of Keras or TensorFlow 2, where kerasx has no state."""
     if stores:
         return [] if any(s.states() for s in stores) else _taken_over(stores)
     if Path(path).is_dir():
-        return _keras_files.numbered_in(Path(path).absolute())
+        folder = Path(path).absolute()
+        return _keras_files.numbered_in(folder) or tf2_files.in_folder(folder)
+    if tf2_files.prefix_of(Path(path)):
+        return [tf2_files.describe(Path(path).absolute())]
     if Path(path).is_file():
         if not os.fspath(path).endswith(KERAS_SUFFIXES):
             raise CheckpointError(f"{os.fspath(path)!r} is not a checkpoint.")
         return [_keras_files.describe(Path(path).absolute())]
-    return _keras_files.matching(Filepath(path))
+    return _foreign.at(Filepath(path))
 
 
 def _taken_over(stores: list[Store]) -> list[Checkpoint]:
     # Any later file is kerasx's own, from a save that a kill cut short.
-    found = (_keras_files.from_origin(store.folder, store.origin()) for store in stores)
+    found = (_foreign.from_origin(store.folder, store.origin()) for store in stores)
     return [checkpoint for checkpoint in found if checkpoint][:1]

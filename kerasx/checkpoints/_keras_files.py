@@ -3,27 +3,19 @@
 import collections
 import contextlib
 import io
-import os
-import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import h5py
 import keras
 import numpy as np
 
 from kerasx import _optimizers, _places
-from kerasx._messages import warn
+from kerasx.checkpoints import _numbering
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath
-
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
-_MARKED = re.compile(r"epoch[-_.= ]?(\d+)", re.IGNORECASE)
-# The 5 of `cp-005.weights.h5` or `weights.05-0.31.keras`; nothing in `resnet50.keras`.
-_SET_APART = re.compile(r"(?<![^-_.= ])(?<!\d\.)(\d+)(?=[-_.])(?!\.\d)")
 
 
 def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
@@ -49,67 +41,28 @@ def numbered_in(folder: Path) -> list[Checkpoint]:
     families = collections.defaultdict(list)
     for path in sorted(folder.glob("*")):
         if path.name.endswith(KERAS_SUFFIXES) and path.is_file():
-            families[_NUMBER.sub("#", path.name)].append(path)
+            families[_numbering.family(path.name)].append(path)
     found = [
         Checkpoint(epoch, None, {}, path)
         for paths in families.values()
-        for path, epoch in zip(paths, _epochs_in([path.name for path in paths]), strict=False)
+        for path, epoch in zip(
+            paths, _numbering.epochs_in([path.name for path in paths]), strict=False
+        )
     ]
     return sorted(found, key=lambda each: each.epoch)
 
 
 def describe(path: Path) -> Checkpoint:
     """A single file. Its epoch is 0 unless its name leaves no doubt."""
-    numbers = _MARKED.findall(path.name) or _SET_APART.findall(path.name)
-    return Checkpoint(int(numbers[0]) if len(numbers) == 1 else 0, None, {}, path)
+    return Checkpoint(_numbering.epoch_in(path.name), None, {}, path)
 
 
-def _epochs_in(names: list[str]) -> list[int]:
-    """The epochs in names that differ only in their numbers. Empty if they have none."""
-    if _MARKED.search(names[0]):
-        return [int(_MARKED.findall(name)[0]) for name in names]
-    if len(names) == 1:
-        candidates = [(number,) for number in _SET_APART.findall(names[0])]
-    else:
-        columns = zip(*map(_NUMBER.findall, names), strict=True)
-        candidates = [each for each in columns if len(set(each)) > 1 and "".join(each).isdigit()]
-    if len(candidates) > 1:
-        raise CheckpointError(
-            f"Which number in {names[-1]!r} is the epoch? Give the `filepath` with its `{{epoch}}`."
-        )
-    return [int(number) for column in candidates for number in column]
-
-
-def to_origin(folder: Path, checkpoint: Checkpoint | None) -> dict[str, Any]:
-    """Notes, for the store in `folder`, which file its run was taken over from."""
-    if checkpoint is None:
-        return {"taken_over": None}
-    file = Path(os.path.relpath(checkpoint.path, folder)).as_posix()
-    return {"taken_over": {"file": file, "epoch": checkpoint.epoch}}
-
-
-def from_origin(folder: Path, origin: dict[str, Any] | None) -> Checkpoint | None:
-    if not origin or not (source := origin["taken_over"]):
-        return None
-    return Checkpoint(source["epoch"], None, {}, Path(os.path.normpath(folder / source["file"])))
-
-
-def newest_whole(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """Keras writes in place, so a kill can leave its last file half written."""
-    broken = []
-    for checkpoint in reversed(checkpoints):
-        try:
-            with _open(checkpoint.path):
-                pass
-        except (OSError, zipfile.BadZipFile, KeyError):
-            broken.append(str(checkpoint.path))
-            continue
-        if broken:
-            warn(f"Passing over damaged checkpoints: {', '.join(broken)}.")
-        return checkpoint
-    if broken:
-        raise CheckpointError(f"Every checkpoint is damaged: {', '.join(broken)}.")
-    return None
+def is_whole(path: Path) -> bool:
+    try:
+        with _open(path):
+            return True
+    except (OSError, zipfile.BadZipFile, KeyError):
+        return False
 
 
 def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:

@@ -82,7 +82,11 @@ def restore(
     _mismatch.warn_of_lookalikes(saved, layers, training)
     for key, variable in targets.items():
         _assign(variable, np.asarray(arrays[key]))
-    for layer in layers.values():
+    finish_loading(layers.values())
+
+
+def finish_loading(layers: Iterable[keras.Layer]) -> None:
+    for layer in layers:
         if isinstance(layer, keras.layers.Normalization) and layer.built:
             layer.finalize_state()  # It computes with copies of its variables.
 

@@ -8,7 +8,7 @@ import keras
 from kerasx._clock import clock_of
 from kerasx._messages import warn
 from kerasx._places import network_of
-from kerasx.checkpoints import _discovery, _keras_files, _model_state
+from kerasx.checkpoints import _discovery, _foreign, _model_state
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import PathLike
 from kerasx.checkpoints._format import State
@@ -30,7 +30,7 @@ def restore(
 
     Args:
         model: The model. It need not be compiled, nor built unless the checkpoint is
-            a file of Keras's own callback.
+            a file of Keras's own callback, or of TensorFlow 2.
         path_or_checkpoint: A checkpoint, or a path as `latest` takes it.
         weights_only: Whether to leave the optimizer and the frozen set alone, as for a new run.
 
@@ -62,7 +62,7 @@ def restore(
         if training:
             clock_of(model).move_to(found.clock)
         return found.describe()
-    if not _keras_files.load(model, found.path, training) and training:
+    if not _foreign.load(model, found.path, training) and training:
         warn(f"{found.path} has no state for this optimizer. Only the weights were restored.")
     return given or found
 

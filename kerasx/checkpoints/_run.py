@@ -17,8 +17,8 @@ from kerasx._messages import warn
 from kerasx.checkpoints import (
     _codec,
     _commit,
+    _foreign,
     _format,
-    _keras_files,
     _model_state,
     _start,
     _store,
@@ -115,7 +115,7 @@ class Run:
                 for name in logs.keys() & origin["logs"].keys():
                     logs[name].load_state_dict(_codec.decode(origin["logs"][name]))
             rows = {name: log.state_dict() for name, log in logs.items() if self.state is None}
-            source = _keras_files.to_origin(store.folder, taken_over)
+            source = _foreign.to_origin(store.folder, taken_over)
             store.write_origin({**source, "logs": _codec.encode(rows, "logs")})
 
     def check_tracked(self) -> None:

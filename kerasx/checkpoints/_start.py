@@ -1,10 +1,10 @@
-"""Decides what a `fit` starts from: a state, a file of Keras's own callback, or nothing."""
+"""Decides what a `fit` starts from: a state, another program's checkpoint, or nothing."""
 
 import shutil
 from collections.abc import Sequence
 
 from kerasx._messages import warn
-from kerasx.checkpoints import _codec, _keras_files, _store
+from kerasx.checkpoints import _codec, _foreign, _store
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._format import State
@@ -20,7 +20,7 @@ def find(all_series: Sequence[Series]) -> State | Checkpoint | None:
     stores = [series.store for series in all_series]
     if not resume:
         for series in all_series:
-            if series.store.states() or _keras_checkpoints(series):
+            if series.store.states() or _foreign_checkpoints(series):
                 raise CheckpointError(
                     f"{series.filepath.text!r} already holds a run, and `resume` is False. Use "
                     'another folder, `resume=True` to go on, or `resume="overwrite"`.'
@@ -31,17 +31,17 @@ def find(all_series: Sequence[Series]) -> State | Checkpoint | None:
         store.check_origin()
     if state := next(_store.sound_states(reversed(_store.states_of_one_run(stores))), None):
         return state
-    files = [each for series in all_series for each in _keras_checkpoints(series)]
+    files = [each for series in all_series for each in _foreign_checkpoints(series)]
     _warn_of_what_is_passed_over(all_series)
-    return _keras_files.newest_whole(sorted(files, key=lambda each: each.epoch))
+    return _foreign.newest_whole(sorted(files, key=lambda each: each.epoch))
 
 
 def likely_epoch(filepath: Filepath) -> int:
-    """Where `find` will start, unless the newest checkpoint is damaged. It opens no file."""
+    """Where `find` will start, unless the newest checkpoint is damaged."""
     Writer.settle()
     if states := _store.Store(filepath.store_folder).states():
         return _store.age_order(states[-1])[0]
-    return max((each.epoch for each in _keras_files.matching(filepath)), default=0)
+    return max((each.epoch for each in _foreign.at(filepath)), default=0)
 
 
 def erase(series: Series) -> None:
@@ -70,13 +70,13 @@ def _agreed_resume(all_series: Sequence[Series]) -> bool | str:
     return choices[0]
 
 
-def _keras_checkpoints(series: Series) -> list[Checkpoint]:
+def _foreign_checkpoints(series: Series) -> list[Checkpoint]:
     store = series.store
     if store.exists():
         # Any later file is kerasx's own, from a save that a kill cut short.
-        source = _keras_files.from_origin(store.folder, store.origin())
+        source = _foreign.from_origin(store.folder, store.origin())
         return [source] if source else []
-    return _keras_files.matching(series.filepath, series.schedule.every_n_batches is not None)
+    return _foreign.at(series.filepath, series.schedule.every_n_batches is not None)
 
 
 def _warn_of_what_is_passed_over(all_series: Sequence[Series]) -> None:

@@ -1,4 +1,4 @@
-"""Goes on with a run that Keras's own `ModelCheckpoint` began."""
+"""Goes on with a run that Keras's own `ModelCheckpoint`, or TensorFlow 2, began."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import keras
 from kerasx import _optimizers
 from kerasx._clock import clock_of
 from kerasx._messages import warn
-from kerasx.checkpoints import _keras_files
+from kerasx.checkpoints import _foreign, _keras_files
 from kerasx.checkpoints._checkpoint import Checkpoint
 from kerasx.checkpoints._series import Series, infer_mode
 
@@ -27,10 +27,14 @@ class Takeover:
         else:
             # TensorFlow builds at the first step, but schedulers read the rate before that.
             rates = _optimizers.learning_rates(model)
-            if len(rates) == 1 and (saved := _keras_files.saved_learning_rate(source.path)):
+            if len(rates) == 1 and (saved := _foreign.saved_learning_rate(source.path)):
                 rates[0].assign(saved)
         clock.epoch = source.epoch
-        if steps_per_epoch:
+        if not source.epoch and not _foreign.is_keras_file(source.path):
+            self.missing.insert(0, "the epoch (it is in no name and no stats.json)")
+        if step := _foreign.saved_step(source):
+            clock.step = step
+        elif steps_per_epoch:
             clock.step = source.epoch * steps_per_epoch
         elif model.optimizer is not None:
             clock.step = int(keras.ops.convert_to_numpy(model.optimizer.iterations))
@@ -60,4 +64,4 @@ class Takeover:
 
     def _load(self) -> bool:
         self.is_loaded = True
-        return _keras_files.load(self._model, self.source.path)
+        return _foreign.load(self._model, self.source.path)

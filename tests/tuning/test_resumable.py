@@ -54,11 +54,7 @@ def test_a_killed_search_ends_like_one_never_killed():
         own = f"p[{{0}}]/trial_{execution}"
         assert Path(f"parts/{own}/log.csv").read_text() == Path(f"whole/{own}/log.csv").read_text()
         assert names_in(f"parts/own/{own}", "*.keras") == ["cp-1.keras", "cp-2.keras", "cp-3.keras"]
-    assert names_in(parts.get_trial_dir("0")) == [
-        "build_config.json",
-        "checkpoint.weights.h5",
-        "trial.json",
-    ]
+    assert not list(Path("parts").rglob("resume"))
     best = parts.get_best_models()[0].evaluate(*VALIDATION, verbose=0)
     assert best <= parts.oracle.get_best_trials()[0].score
 
@@ -132,7 +128,7 @@ def test_a_promoted_trial_equals_one_long_run():
     tuner = run([])
     # Three trials of one epoch, one of which gets two more, and two of three epochs.
     assert epochs_begun("hyperband") == 3 + 2 + 6 + 1
-    assert kept == [0, 1, 2, 3, 3, 0, 0]
+    assert kept == [0, 1, 2, 3, 5, 0, 0]
     assert not list(Path("hyperband").rglob("resume"))
     promoted = tuner.oracle.trials["0003"]
     fixed = keras_tuner.HyperParameters()

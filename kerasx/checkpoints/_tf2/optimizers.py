@@ -1,0 +1,106 @@
+"""Finds the state of Adam, SGD and RMSprop, from before and since Keras 2.11."""
+
+import collections
+import re
+from collections.abc import Iterator
+
+import keras
+
+from kerasx import _keras_compat as compat
+from kerasx import _optimizers, _places
+from kerasx._named_optimizers import leaves
+from kerasx.checkpoints._tf2.graph import Node
+
+# Keras 3's name for a slot, by its name before 2.11, or that of its list since.
+_SLOTS = {
+    **dict.fromkeys(("m", "momentum", "momentums", "_momentums"), "momentum"),
+    **dict.fromkeys(("v", "rms", "_velocities"), "velocity"),
+    **dict.fromkeys(("vhat", "_velocity_hats"), "velocity_hat"),
+    **dict.fromkeys(("mg", "_average_gradients"), "average_gradient"),
+    "_model_variables_moving_average": "average",
+}
+_KINDS = re.compile(r"(?:training\w*/)?(AdamW?|SGD|RMSprop|Nadam|Adamax|Ada[a-z]+|Ftrl|Lion)\b")
+_CARRIED = (keras.optimizers.Adam, keras.optimizers.SGD, keras.optimizers.RMSprop)
+
+Pairs = list[tuple[keras.Variable, Node]]
+
+
+def pair(model: keras.Model, root: Node, own: Node, weights: Pairs) -> Pairs | None:
+    """The variables of the model's optimizer, which it builds. None unless all have their state."""
+    updaters = leaves(model.optimizer)
+    if len(updaters) != 1 or not isinstance(optimizer := updaters[0], _CARRIED):
+        return None
+    candidates = (node for top in (own, root) for node in top.walk(everything=True))
+    saved_weights = [node for _, node in weights]
+    for node in dict.fromkeys(node for node in candidates if node.is_optimizer):
+        slots = {(slot, target): value for slot, target, value in _slots(node, saved_weights)}
+        is_own = node is own.children.get("optimizer")
+        if (slots or is_own or not _slot_nodes(node)) and _is_of_kind(node, optimizer):
+            if not model.optimizer.built:
+                _optimizers.build(model, model.optimizer, model.trainable_variables)
+            return _pair_state(model, optimizer, node, root, weights, slots)
+    return None
+
+
+def _pair_state(
+    model: keras.Model,
+    optimizer: keras.Optimizer,
+    node: Node,
+    root: Node,
+    weights: Pairs,
+    slots: dict[tuple[str, Node], Node],
+) -> Pairs | None:
+    step = node.child("iterations") or node.child("iter") or root.child("estimator_global_step")
+    if step is None:
+        return None
+    variables = _places.variable_places(_places.layer_places(model))
+    saved_of = {id(variable): saved for variable, saved in weights}
+    pairs, trained = [], {target for _, target in slots}
+    for place, variable in _places.optimizer_variable_places(optimizer, variables).items():
+        target_place, _, slot = place.rpartition("/")
+        if place == "iteration":
+            pairs.append((variable, step))
+        elif variable is compat.settable_learning_rate(optimizer):
+            pairs += (
+                [(variable, rate)] if (rate := node.child("learning_rate")) and rate.key else []
+            )
+        elif target_place not in variables:
+            return None
+        elif (target := saved_of[id(variables[target_place])]) in trained or not trained:
+            if (slot, target) not in slots:
+                return None
+            pairs.append((variable, slots[slot, target]))
+    scale = node.child("loss_scale[current_loss_scale]")
+    if scale and isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+        pairs.append((model.optimizer.dynamic_scale, scale))
+    return pairs
+
+
+def _slots(optimizer: Node, weights: list[Node]) -> Iterator[tuple[str, Node, Node]]:
+    for name, target, value in optimizer.slots:
+        if name in _SLOTS and target in weights:
+            yield _SLOTS[name], target, value
+    for label in _SLOTS.keys() & optimizer.children.keys():
+        # Such a slot is tied to its variable only by a name like `Adam/m/dense/kernel`.
+        by_name = collections.defaultdict(list)
+        for weight in weights:
+            by_name[weight.name, weight.shape].append(weight)
+        for value in optimizer.children[label].children.values():
+            parts = value.name.split("/")
+            names = ("/".join(parts[start:]) for start in range(1, len(parts)))
+            if named := next(filter(None, (by_name[name, value.shape] for name in names)), None):
+                yield _SLOTS[label], named.pop(0), value
+
+
+def _slot_nodes(optimizer: Node) -> list[Node]:
+    lists = (optimizer.children[label] for label in _SLOTS.keys() & optimizer.children.keys())
+    return [value for *_, value in optimizer.slots] + [
+        v for n in lists for v in n.children.values()
+    ]
+
+
+def _is_of_kind(node: Node, optimizer: keras.Optimizer) -> bool:
+    """Slots of one name mean different things in different optimizers."""
+    named = [*_slot_nodes(node), *node.walk(everything=True)]
+    kinds = {match[1].removesuffix("W") for each in named if (match := _KINDS.match(each.name))}
+    return kinds <= {kind.__name__ for kind in _CARRIED if isinstance(optimizer, kind)}

@@ -1,0 +1,194 @@
+import json
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from kerasx import KerasxWarning
+from kerasx.callbacks import ModelCheckpoint, StopAt
+from kerasx.checkpoints import (
+    CheckpointError,
+    current_epoch,
+    latest,
+    list_checkpoints,
+    load_tf_weights,
+    restore,
+)
+from kerasx.data import Batches
+from kerasx.models import Supervised
+from tests.checkpoints.tf2_models import ARCHITECTURES, OPTIMIZERS, ROWS, TARGETS, Subclassed, small
+from tests.support import ROOT, files_under
+
+OLD = ROOT / "tests/fixtures/tf2"
+PREDICTIONS = json.loads((OLD / "predictions.json").read_text())
+
+
+def assert_predicts(model, name, x=ROWS):
+    np.testing.assert_allclose(keras.ops.convert_to_numpy(model(x)), PREDICTIONS[name], atol=2e-5)
+
+
+def compiled(model, optimizer="adam"):
+    model.compile(optimizer, "mse", run_eagerly=keras.backend.backend() != "jax")
+    return model
+
+
+def copied(name, to="my [old] run"):
+    return Path(shutil.copytree(OLD / name, to))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_weights_and_adam_are_found_by_the_graph(name):
+    build, x = ARCHITECTURES[name]
+    model = compiled(Subclassed(reverse=True) if build is Subclassed else build())
+    model(x)
+    report = load_tf_weights(model, OLD / "architectures" / name)
+    assert (len(report.loaded), report.skipped) == (len(model.weights), [])
+    assert_predicts(model, name, x)
+    if name != "branched":  # Its dropout draws other numbers.
+        model.train_on_batch(x, TARGETS)
+        assert_predicts(model, f"{name} after a step", x)
+
+
+@pytest.mark.parametrize("age", ["", "legacy-"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_next_step_is_that_of_keras_2(name, age):
+    kind, arguments = OPTIMIZERS[name]
+    model = compiled(
+        small(), getattr(keras.optimizers, kind)(**{**arguments, "learning_rate": 1.0})
+    )
+    assert load_tf_weights(model, OLD / f"optimizers/{age}{name}").has_optimizer
+    model.train_on_batch(ROWS, TARGETS)
+    assert_predicts(model, f"{age}{name} after a step")
+
+
+@pytest.mark.parametrize(
+    "optimizer", [lambda: keras.optimizers.Adam(), lambda: keras.optimizers.Lion()]
+)
+def test_another_optimizers_state_is_not_taken(optimizer):
+    model = compiled(small(), optimizer())
+    with pytest.warns(KerasxWarning, match="no state for this optimizer"):
+        load_tf_weights(model, OLD / "optimizers/rmsprop")
+    assert int(model.optimizer.iterations.numpy()) == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "step"),
+    [
+        ("epochs", "epochs", 10),
+        ("epochs/cp-010.ckpt.index", "epochs", 10),
+        ("stats", "epochs", 10),
+        ("parts", "epochs", 10),
+        ("parts/encoder_#50", "epochs", 10),
+        ("manager", "epochs", 10),
+        ("saved_model", "epochs", 10),
+        ("estimator", "estimator", 4),
+        ("estimator-by-name", "estimator-by-name", 4),
+    ],
+)
+def test_every_kind_of_folder(path, name, step):
+    keras.backend.clear_session(free_memory=False)  # For the names.
+    model = compiled(Supervised(small()) if path == "stats" else small())
+    load_tf_weights(model, OLD / path)
+    assert_predicts(model, name)
+    assert int(model.optimizer.iterations.numpy()) == step
+
+
+def test_a_mismatch_names_every_variable_and_loads_nothing():
+    model = keras.Sequential([*small(5).layers, layers.Dense(1, name="more")])
+    model.build((None, 4))
+    before, head = model.get_weights(), model.layers[1].name
+    with pytest.raises(CheckpointError) as caught:
+        load_tf_weights(model, OLD / "epochs")
+    for line in (
+        f"{head}/kernel has shape (3, 5), and (3, 2) in the checkpoint",
+        f"{head}/bias has shape (5,), and (2,) in the checkpoint",
+        "more/kernel (5, 1) is not in the checkpoint",
+        "partial=True",
+    ):
+        assert line in str(caught.value)
+    np.testing.assert_equal(model.get_weights(), before)
+    with pytest.raises(CheckpointError, match=r"bias \(2,\) is only in the checkpoint"):
+        load_tf_weights(keras.Sequential([keras.Input((4,)), layers.Dense(3)]), OLD / "epochs")
+
+
+def test_partial_loading_for_a_new_head(capsys):
+    whole, model = small(), compiled(small(5))
+    load_tf_weights(whole, OLD / "epochs")
+    head = model.layers[1].get_weights()
+    report = load_tf_weights(model, OLD / "epochs", partial=True)
+    np.testing.assert_equal(model.get_weights(), whole.get_weights()[:2] + head)
+    assert (len(report.loaded), len(report.skipped), report.has_optimizer) == (2, 2, False)
+    assert report.skipped[0] in capsys.readouterr().out
+
+
+def test_keys():
+    other = small(3)
+    assert load_tf_weights(other, OLD / "manager", key="other").loaded
+    with pytest.raises(CheckpointError, match=r"doesn't fit 'net'"):
+        load_tf_weights(other, OLD / "manager", key="net")
+    with pytest.raises(CheckpointError, match=r"among \['net', 'other'\].*key='model'"):
+        load_tf_weights(other, OLD / "manager", key="model")
+    twins = copied("parts")
+    for file in twins.glob("encoder*"):
+        shutil.copy(file, twins / file.name.replace("encoder", "twin"))
+    with pytest.raises(CheckpointError, match="alike"):
+        load_tf_weights(small(), twins)
+
+
+def test_bad_input():
+    with pytest.raises(CheckpointError, match="no TensorFlow-format checkpoint at 'nowhere'"):
+        load_tf_weights(small(), "nowhere")
+    with pytest.raises(CheckpointError, match="Build it"):
+        load_tf_weights(Subclassed(), OLD / "architectures/subclassed")
+
+
+def test_epochs_are_read_and_never_guessed():
+    assert [each.epoch for each in list_checkpoints(OLD / "epochs")] == [5, 10]
+    assert [current_epoch(OLD / p) for p in ("stats", "parts", "epochs/cp-005.ckpt")] == [5, 50, 5]
+    for folder, name, step in [("manager", "ckpt-3", None), ("estimator", "model.ckpt-4", 4)]:
+        assert (latest(OLD / folder).path.name, latest(OLD / folder).step) == (name, step)
+        with pytest.warns(KerasxWarning, match="isn't known"):
+            assert current_epoch(OLD / folder) == 0
+    stats = copied("manager") / "stats.json"
+    stats.write_bytes(b'\xef\xbb\xbf{ "epoch" : 12 }\r\n')
+    assert current_epoch(stats.parent) == 12
+    for text in ('{"epoch": ', "", "[5]", '{"epochs": 5}', '{"epoch": "5"}', '{"epoch": -1}'):
+        stats.write_text(text)
+        with pytest.raises(CheckpointError, match=r"stats\.json is damaged"):
+            current_epoch(stats.parent)
+
+
+def test_a_damaged_checkpoint_is_passed_over_or_named():
+    [data] = copied("epochs").glob("cp-010*.data*")
+    data.write_bytes(data.read_bytes()[:100])
+    with pytest.warns(KerasxWarning, match="cp-010"):
+        assert restore(small(), data.parent).epoch == 5
+    with pytest.raises(CheckpointError, match=r"cp-010\.ckpt is damaged"):
+        load_tf_weights(small(), data.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "epoch"), [("epochs", "cp-{epoch:03d}.weights.h5", 10), ("manager", "", 0)]
+)
+def test_a_checkpoint_goes_on_with_the_run(name, file, epoch, capsys):
+    folder = copied(name)
+    before = files_under(folder)
+
+    def fit(steps):
+        model = keras.Sequential([layers.Dense(3, "tanh"), layers.Dense(2)])  # Not built.
+        model.compile("adam", "mse")
+        data = Batches(ROWS, TARGETS, shuffle=False)
+        save = ModelCheckpoint(folder / file, save_weights_only=True, track=[data], max_to_keep=1)
+        model.fit(data, epochs=99, callbacks=[save, StopAt(steps=steps)], verbose=0)
+        return model
+
+    model = fit(11)
+    assert_predicts(model, "epochs after a step")
+    assert model.history.epoch == [epoch]
+    said = capsys.readouterr().out
+    assert "data order" in said and ("Not restored: the epoch" in said) == (not epoch)
+    assert fit(12).history.epoch == [epoch, epoch + 1]
+    assert before.items() <= files_under(folder).items()
