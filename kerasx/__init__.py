@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from kerasx import callbacks, checkpoints, data, losses, metrics, models, summary
+from kerasx import callbacks, checkpoints, data, distribute, losses, metrics, models, summary
 from kerasx._messages import KerasxWarning
 from kerasx.cycles import fit_cycles
 from kerasx.freezing import FreezeReport, freeze, unfreeze
@@ -20,6 +20,7 @@ __all__ = [
     "callbacks",
     "checkpoints",
     "data",
+    "distribute",
     "fit_cycles",
     "freeze",
     "losses",

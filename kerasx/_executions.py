@@ -33,6 +33,7 @@ def countable_function(model: keras.Model) -> Function:
 
 def variant(model: keras.Model, phase: Phase, wrap: Callable[[Function], Function]) -> Function:
     """A new function like the model's own, around `wrap(step)`."""
+    compat.sync_state(model)  # JAX's trainer reads the variables' layouts.
     own = getattr(model, f"{phase}_function")
     counter = getattr(own, "batch_counter", None)
 

@@ -105,6 +105,13 @@ def wrapping_steps(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[N
         undo()
 
 
+def drop_torch_replication(model: keras.Model) -> None:
+    """`DistributedDataParallel` averages the gradients of what was trainable when it was made."""
+    if replicated := getattr(model, "ddp_model", None):
+        replicated._remove_autograd_hooks()
+        object.__setattr__(model, "ddp_model", None)
+
+
 def is_in_model_call() -> bool:
     """Whether a layer is being called, or a step rehearsed."""
     in_layer = global_state.get_global_attribute("current_call_ctx") is not None
@@ -288,7 +295,7 @@ class EpochJudge(Protocol):
         """Asked before each execution, and once more after the last."""
 
 
-def judged_length(length: int | None, new_judge: Callable[[], EpochJudge]) -> int:
+def judged_length(length: int | None, new_judge: Callable[[], EpochJudge], shards: int = 1) -> int:
     """A `PyDataset.num_batches` through which the dataset follows Keras's epoch loop.
 
     Only a `PyDataset` gets `class_weight`, but it is told neither `steps_per_epoch` nor how many of
@@ -296,7 +303,7 @@ def judged_length(length: int | None, new_judge: Callable[[], EpochJudge]) -> in
     loop's comparisons with the length, so those are put to a judge, one for each loop.
     """
     # To look at a batch, JAX's trainer lists all the indices. So only the loop is told `UNBOUNDED`.
-    return _UnshardedLength(length or 2, new_judge)
+    return _UnshardedLength(length or 2 * shards, new_judge)
 
 
 class _UnshardedLength(int):

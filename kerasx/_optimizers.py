@@ -62,6 +62,7 @@ def retrace(model: keras.Model) -> None:
     """Drops the traced steps, which hold on to the old set of trainable variables."""
     was_training = model.train_function is not None
     model.train_function = model.test_function = model.predict_function = None
+    compat.drop_torch_replication(model)
     if keras.backend.backend() == "jax":
         import jax
 

@@ -1,33 +1,78 @@
-"""This process's place among those that train one model."""
+"""The processes that train one model, on JAX's or PyTorch's own collectives."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import keras
+import numpy as np
 
 
 def count() -> int:
-    match keras.backend.backend():
-        case "jax":
-            import jax
-
-            return jax.process_count()
-        case "torch":
-            import torch.distributed as group
-
-            return group.get_world_size() if group.is_initialized() else 1
-        case _:
-            return 1
+    return _place()[1]
 
 
 def rank() -> int:
-    if count() == 1:
-        return 0
-    if keras.backend.backend() == "jax":
-        import jax
-
-        return jax.process_index()
-    import torch.distributed as group
-
-    return group.get_rank()
+    return _place()[0]
 
 
 def is_chief() -> bool:
     return rank() == 0
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """For one process's own work. Keras makes variables as it saves, and JAX has all join in."""
+    engine = keras.distribution.distribution()
+    keras.distribution.set_distribution(None if count() > 1 else engine)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(engine)
+
+
+def largest(numbers: Sequence[int]) -> list[int]:
+    """Each number's maximum over the processes. All must call it, and all wait for the last."""
+    if count() == 1:
+        return list(numbers)
+    return _all_gather(np.array(numbers, "int32")).max(axis=0).tolist()
+
+
+def wait_for_all() -> None:
+    largest([0])
+
+
+def gather(message: bytes) -> list[bytes]:
+    """Every process's message, by rank."""
+    if count() == 1:
+        return [message]
+    sizes = _all_gather(np.array([len(message)], "int32"))[:, 0].tolist()
+    # JAX compiles for each length, so there are few.
+    padded = np.frombuffer(message.ljust(1 << max(sizes).bit_length()), "uint8")
+    return [row[:size].tobytes() for row, size in zip(_all_gather(padded), sizes, strict=True)]
+
+
+def _place() -> tuple[int, int]:
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.process_index(), jax.process_count()
+    if keras.backend.backend() == "torch":
+        import torch.distributed as group
+
+        if group.is_available() and group.is_initialized():
+            return group.get_rank(), group.get_world_size()
+    return 0, 1
+
+
+def _all_gather(values: np.ndarray) -> np.ndarray:
+    if keras.backend.backend() == "jax":
+        from jax.experimental import multihost_utils
+
+        return np.asarray(multihost_utils.process_allgather(values))
+    import torch
+
+    device = "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
+    own = torch.tensor(values, device=device)
+    parts = [torch.empty_like(own) for _ in range(count())]
+    torch.distributed.all_gather(parts, own)
+    return torch.stack(parts).cpu().numpy()

@@ -19,6 +19,12 @@ def pytest_configure(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
 
 
+def pytest_collection_finish():
+    from tests.support import make_quick
+
+    make_quick()
+
+
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

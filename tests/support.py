@@ -1,5 +1,6 @@
 """Small models, data and interruptions that the tests share."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,20 @@ _rng = np.random.default_rng(0)
 X = _rng.normal(size=(37, 4)).astype("float32")
 Y = (X[:, 0] + X[:, 1] * X[:, 2] > 0).astype("int32") + (X[:, 3] > 1)
 VALIDATION = (_rng.normal(size=(8, 4)).astype("float32"), _rng.integers(0, 3, 8))
+
+
+def make_quick():
+    """Tiny models take longer to optimize than to run, and the imports leave much to collect."""
+    gc.freeze()
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+
+
+def run_quickly(function, *arguments, **keywords):
+    make_quick()
+    function(*arguments, **keywords)
 
 
 def only_on(*backends):
@@ -141,7 +156,7 @@ def start_process(function, *arguments, **keywords):
     # Keras imports these late: TensorFlow to seed it, on any backend.
     late = ["tensorflow", "torch._dynamo"] if BACKEND == "torch" else ["tensorflow"]
     context.set_forkserver_preload(["kerasx", "pytest", *late])
-    process = context.Process(target=function, args=arguments, kwargs=keywords)
+    process = context.Process(target=run_quickly, args=(function, *arguments), kwargs=keywords)
     process.start()
     return process
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerasx import _keras_compat as compat
-from kerasx import _optimizers
+from kerasx import _optimizers, _processes
 from kerasx._fit import Fit, Hooks, Logs
 from kerasx.callbacks._resumer import Resumer
 from kerasx.callbacks._signals import HeldSignals
@@ -22,6 +22,7 @@ class Saver(Hooks):
         self._tracked: list[Any] = []
         self._live_steps: set[int | None] = set()
         self._signals = HeldSignals()
+        self._signal = 0  # The one that all the processes know of.
         self._run: Run | None = None
         self._logs: Logs = {}  # Those of the last hook. Callbacks listed later may add to them.
         self._names_saved: set[str] | None = None  # Set between epochs.
@@ -70,16 +71,15 @@ class Saver(Hooks):
         run = self.run
         run.arrays = {}
         run.raise_failure()
-        is_wanted = self._signals.received is not None
-        for series in self._series:
-            series.is_due |= series.schedule.is_time_up()
-            is_wanted |= series.is_due
+        self._agree([series.schedule.is_time_up() for series in self._series])
+        is_wanted = self._signal or any(series.is_due for series in self._series)
         # After an epoch's last batch, the save waits for validation and the callbacks.
         if is_wanted and not self._fit.is_epoch_complete:
             self._save()
 
     def _pause(self) -> None:
         if self._has_begun_step:
+            self._agree()
             self._save(everywhere=True)
 
     def _epoch_end(self, logs: Logs) -> None:
@@ -87,6 +87,7 @@ class Saver(Hooks):
         if fit.is_paused:
             return
         self._logs, self._names_saved, self._ended = logs, set(logs), dataclasses.replace(fit.clock)
+        self._agree()
         self._save(everywhere=fit.model.stop_training or fit.clock.epoch >= fit.params["epochs"])
 
     def _train_end(self) -> None:
@@ -97,6 +98,7 @@ class Saver(Hooks):
         self.run.commit_keras_files()
         self.run.wait()
         self._signals.uninstall()
+        self._agree()  # And no process leaves `fit` before the last state is on the disk.
         self._obey_signal()
 
     def _close(self) -> None:
@@ -108,11 +110,15 @@ class Saver(Hooks):
             self._run = None
             del self._resumer
 
+    def _agree(self, are_times_up: Sequence[bool] = ()) -> None:
+        """Signals and timers are each process's own, but all must save and stop at one step."""
+        self._signal, *are_due = _processes.largest([self._signals.received or 0, *are_times_up])
+        for series, is_due in zip(self._series, are_due, strict=False):
+            series.is_due |= bool(is_due)
+
     def _save(self, everywhere: bool = False) -> None:
-        is_signalled = self._signals.received is not None
-        self.run.save(self._logs, everywhere or is_signalled)
-        if is_signalled:
-            self._obey_signal()
+        self.run.save(self._logs, everywhere or bool(self._signal))
+        self._obey_signal()
 
     def _save_last_epoch(self) -> None:
         """For a stop that a callback listed after the checkpoint has asked for."""
@@ -140,11 +146,12 @@ class Saver(Hooks):
         self._names_saved = None
 
     def _obey_signal(self) -> None:
-        if self._signals.received is None:
+        if not self._signal:
             return
         self.run.wait()
+        _processes.wait_for_all()
         clock = self._fit.clock
         compat.print_message(f"Stopped at step {clock.step}. Run again to go on.")
         self._fit.close()
         sys.stdout.flush()
-        self._signals.deliver()
+        self._signals.deliver(self._signal)

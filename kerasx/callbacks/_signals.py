@@ -35,10 +35,9 @@ class HeldSignals:
             if signal.getsignal(number) == self._hold:
                 signal.signal(number, previous)
 
-    def deliver(self) -> NoReturn:
+    def deliver(self, number: int) -> NoReturn:
         """Ends the process as the signal would have. `fit` must not return as if it were done."""
-        assert self.received
-        number, self.received = self.received, None
+        self.received = None
         signal.raise_signal(number)
         # The program's own handler has run, and has returned.
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

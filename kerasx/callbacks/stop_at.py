@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from kerasx import _keras_compat as compat
+from kerasx import _processes
 from kerasx._fit import FitCallback, Logs
 from kerasx._messages import check_int, check_positive
 
@@ -71,6 +72,7 @@ class StopAt(FitCallback):
         assert self._start
         if self.steps and step >= self.steps:
             self.reason = "steps"
-        elif by_time and self.seconds and time.monotonic() - self._start >= self.seconds:
-            self.reason = "seconds"
+        elif by_time and self.seconds:
+            [is_up] = _processes.largest([time.monotonic() - self._start >= self.seconds])
+            self.reason = "seconds" if is_up else None
         return self.reason is not None

@@ -194,7 +194,8 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         validated = {name.removeprefix("val_"): logs[name] for name in logs if name not in own}
         self.log.scalars("epoch_%s", validated, epoch, VALIDATION)
         if _processes.is_chief():
-            self.log_weights(epoch)
+            with _processes.alone():
+                self.log_weights(epoch)
         self.log.flush()
         _logged[self._fit.model] = Moment(self._fit.clock.step, epoch + (not self._fit.is_paused))
 

@@ -25,7 +25,7 @@ def staging(target: Path, workspace: Path | None = None) -> Iterator[Path]:
 
 def commit(staged: Path, target: Path) -> None:
     """Makes what was staged the target, whole and durably."""
-    for path in (*staged.glob("*"), staged):
+    for path in (*staged.rglob("*"), staged):
         sync(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     staged.replace(target)
@@ -37,6 +37,11 @@ def committing(target: Path, workspace: Path | None = None) -> Iterator[Path]:
     with staging(target, workspace) as staged:
         yield staged
         commit(staged, target)
+
+
+def shared_staging(folder: Path, name: str) -> Path:
+    """A temporary path that all the processes of a run arrive at."""
+    return folder / f"{_TEMPORARY}{name}"
 
 
 def sync(path: Path) -> None:

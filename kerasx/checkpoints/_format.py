@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import json
 import os
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ import safetensors
 import safetensors.numpy
 
 from kerasx._clock import Clock
-from kerasx.checkpoints import _codec, _commit
+from kerasx.checkpoints import _codec, _commit, _sharded
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._codec import Arrays
 
-FORMAT = 1
+FORMAT = 2
+# A state without these is written in version 1, which earlier releases can read.
+_SINCE_VERSION_2 = {"workers", "sharded"}
 
 _DOCUMENT = "state.json"
-# A state lists its array files, so that each of several hosts can add one.
 _ARRAYS = "arrays.safetensors"
 # Checksums go by block, so that threads can share the work.
 _BLOCK = 32 << 20
@@ -74,8 +76,8 @@ class State:
 
     def read_arrays(self) -> Arrays:
         """Each has its shape at once, and is read by `np.asarray`, so that few are in memory."""
-        arrays: dict[str, Any] = {}
-        for name in self.content["files"]:
+        arrays = _sharded.stored_in(self.path, self.content.get("sharded", {}))
+        for name in filter(lambda name: name.endswith(".safetensors"), self.content["files"]):
             file = safetensors.safe_open(self.path / name, framework="np")
             arrays.update({key: _StoredArray(file, key) for key in file.offset_keys()})
         return arrays
@@ -85,14 +87,19 @@ class State:
             write_document(staged, {**self.content, **changes})
 
 
-def write_state(path: Path, content: dict[str, Any], arrays: Arrays) -> None:
+def write_state(
+    path: Path, content: dict[str, Any], arrays: Arrays, shards: Path | None = None
+) -> None:
     with _commit.committing(path) as staged:
         staged.mkdir()
         try:
             safetensors.numpy.save_file(arrays, staged / _ARRAYS)
         except safetensors.SafetensorError as error:
             raise OSError(f"Could not write the checkpoint {path}: {error}") from error
-        files = {_ARRAYS: _checksums(staged / _ARRAYS, _BLOCK)}
+        if shards:
+            shutil.copytree(shards, staged / _sharded.FOLDER, copy_function=_link)
+        written = sorted(filter(Path.is_file, staged.rglob("*")))
+        files = {each.relative_to(staged).as_posix(): _checksums(each, _BLOCK) for each in written}
         write_document(staged / _DOCUMENT, {**content, "files": files})
         # safetensors makes its file private, whatever the umask.
         (staged / _ARRAYS).chmod((staged / _DOCUMENT).stat().st_mode)
@@ -100,7 +107,8 @@ def write_state(path: Path, content: dict[str, Any], arrays: Arrays) -> None:
 
 def write_document(path: Path, content: dict[str, Any]) -> None:
     body = _canonical(content)
-    text = f'{{"format":{FORMAT},"crc32":{zlib.crc32(body.encode())},"content":{body}}}\n'
+    version = FORMAT if content.keys() & _SINCE_VERSION_2 else 1
+    text = f'{{"format":{version},"crc32":{zlib.crc32(body.encode())},"content":{body}}}\n'
     path.write_text(text, encoding="utf-8")
 
 
@@ -123,6 +131,13 @@ def read_document(path: Path) -> dict[str, Any]:
     if not is_sound:
         raise DamagedError(f"{path} doesn't match its checksum")
     return document["content"]
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Another file system, or one without links.
+        shutil.copyfile(source, target)
 
 
 def _has_its_checksum(document: dict[str, Any]) -> bool:

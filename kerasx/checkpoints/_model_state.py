@@ -9,7 +9,7 @@ import numpy as np
 from kerasx import _arrays, _building, _optimizers, _places
 from kerasx import _keras_compat as compat
 from kerasx._messages import warn
-from kerasx.checkpoints import _codec, _mismatch
+from kerasx.checkpoints import _codec, _mismatch, _sharded
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._codec import Arrays
 from kerasx.losses.combined import Combined
@@ -32,7 +32,8 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
         held.update(_optimizer_variables(place, optimizer, variables))
         targets = [place_of.get(id(each)) for each in compat.optimized_variables(optimizer)]
         optimizers[place] = targets if optimizer.built else None
-    arrays.update({key: _arrays.view(variable) for key, variable in held.items()})
+    for key, variable in held.items():
+        arrays[key] = variable.value if _sharded.is_sharded(variable) else _arrays.view(variable)
     return {
         "backend": keras.backend.backend(),
         "build_configs": _codec.encode(_building.build_configs(model), "build configs"),
@@ -45,12 +46,25 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
     }
 
 
+def untrained_keys(model: keras.Model) -> list[str]:
+    """Those of the variables that a step changes by other means than gradients."""
+    layers = _places.layer_places(model)
+    trained = {id(v) for layer in layers.values() for v in compat.own_trainable_weights(layer)}
+    held = {**_places.variable_places(layers), **_native_state(layers)}
+    return [_MODEL + place for place in held if id(held[place]) not in trained] + [*_metrics(model)]
+
+
+def is_metric_key(key: str) -> bool:
+    return key.startswith(_METRICS)
+
+
 def non_finite(saved: dict[str, Any], arrays: Arrays) -> str | None:
     """The place of a weight that training has taken to NaN or infinity, if there is one."""
     for place in saved["trainable_variables"]:
-        values = arrays[_MODEL + place]
+        if (values := arrays.get(_MODEL + place)) is None:
+            continue
         # The extremes show both, and need no array of flags.
-        if values.size and not np.isfinite([values.min(), values.max()]).all():
+        if values.size and not np.isfinite([float(values.min()), float(values.max())]).all():
             return place
     return None
 
@@ -80,8 +94,9 @@ def restore(
         for loss, state in zip(_combined_losses(model), saved["losses"], strict=False):
             loss.load_state_dict(_codec.decode(state))
     _mismatch.warn_of_lookalikes(saved, layers, training)
+    sharded = _sharded.read(arrays, targets)
     for key, variable in targets.items():
-        _assign(variable, np.asarray(arrays[key]))
+        _assign(variable, sharded.pop(key) if key in sharded else np.asarray(arrays[key]))
     finish_loading(layers.values())
 
 

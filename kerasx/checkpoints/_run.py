@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _generators, _optimizers
+from kerasx import _generators, _optimizers, _processes
 from kerasx._clock import Clock, clock_of
 from kerasx._messages import warn
 from kerasx.checkpoints import (
@@ -20,9 +20,11 @@ from kerasx.checkpoints import (
     _foreign,
     _format,
     _model_state,
+    _sharded,
     _start,
     _store,
     _tracking,
+    _workers,
 )
 from kerasx.checkpoints._checkpoint import Checkpoint
 from kerasx.checkpoints._codec import Arrays
@@ -58,13 +60,18 @@ class Run:
     # Starting
 
     def find_start(self) -> State | Checkpoint | None:
+        def find() -> State | Checkpoint | None:
+            self._lock(each for each in self.series if each.store.exists())
+            return _start.find(self.series)
+
         Writer.settle()
-        self._lock(each for each in self.series if each.store.exists())
-        return _start.find(self.series)
+        _sharded.check(self.model, [each.filepath for each in self.series])
+        return _workers.chiefs_start(find)
 
     def resume(self, state: State, live: bool) -> None:
         """Restores the clock, the records and, unless its weights are `live`, the model."""
-        self.state, self.arrays = state, state.read_arrays()
+        self.state = state
+        self._generators, self.arrays = _workers.own_part(state.content, state.read_arrays())
         if not live:
             self.restore_model()
             self._compare_rates(state.content["first_rates"])
@@ -82,6 +89,14 @@ class Run:
 
     def claim_folders(self) -> None:
         """The first change on disk, made when all checks have passed."""
+        if _processes.is_chief():
+            self._clear_folders()
+        _processes.wait_for_all()
+        for series in self.series if self.state else ():
+            if self.state and (series.store.folder / self.state.path.name).exists():
+                self._saved[series.store.folder] = self.state.path.name
+
+    def _clear_folders(self) -> None:
         self._lock(self.series)
         for series in self.series:
             _commit.clear_leftovers(series.store.folder)
@@ -89,22 +104,28 @@ class Run:
                 _start.erase(series)
             else:
                 _start.keep_foreign_file(series)
-        if self.state is None:
+        if (state := self.state) is None:
             return
-        name, records = self.state.path.name, _records(self.state)
+        name, records = state.path.name, _records(state)
         for series in self.series:
             store = series.store
             store.set_aside_after(name)
             record = records.get(store.folder.resolve())
             if record and record.was_due and not (store.folder / name).exists():
                 # A kill came between two stores' commits.
-                arrays = {key: np.asarray(values) for key, values in self.arrays.items()}
-                self._commit(series, name, self.state.content, records, arrays)
-            if (store.folder / name).exists():
-                self._saved[store.folder] = name
+                sharded, stored = state.content.get("sharded", ()), state.read_arrays()
+                arrays = {key: np.asarray(stored[key]) for key in stored if key not in sharded}
+                shards = state.path / _sharded.FOLDER if sharded else None
+                self._commit(series, name, state.content, records, arrays, shards)
 
     def write_origins(self, taken_over: Checkpoint | None) -> None:
         """Notes how the run began, and takes the CSV logs back there if it has no state yet."""
+        if _processes.is_chief():
+            self._write_origins(taken_over)
+        for series in self.series:
+            _workers.check_shared(series.store.origin_file)
+
+    def _write_origins(self, taken_over: Checkpoint | None) -> None:
         logs = {n: a for n, a in self._adapters.items() if isinstance(a, _tracking.CSVRows)}
         for name, log in logs.items():
             if taken_over or (self.state and name not in self.state.content["tracked"]):
@@ -134,7 +155,7 @@ class Run:
         for name, adapter in self._adapters.items():
             if name in saved and not isinstance(adapter, skip):
                 adapter.load_state_dict(_codec.decode(saved[name], self.arrays))
-        _generators.restore(_codec.decode(self.state.content["generators"], self.arrays))
+        _generators.restore(_codec.decode(self._generators, self.arrays))
         return [f"{name} (not in the checkpoint)" for name in self.tracked if name not in saved] + [
             f"{name} (no longer tracked)" for name in saved if name not in self.tracked
         ]
@@ -164,7 +185,17 @@ class Run:
         }
         records = {series.store.folder.resolve(): series.seal(name) for series in self.series}
         self._saved.update({series.store.folder: name for series in due})
-        copies = self._writer.copy(arrays)
+        _workers.gather_own(self.model, content, arrays)
+        sharded = {key: arrays.pop(key) for key in list(arrays) if _sharded.is_sharded(arrays[key])}
+        if place := _model_state.non_finite(content["model"], sharded):
+            return self._non_finite.append(place)
+        shards = _commit.shared_staging(due[0].store.folder, name) if sharded else None
+        copies = self._writer.copy(arrays if _processes.is_chief() else {})
+        if shards:
+            content["sharded"] = _sharded.describe(sharded)
+            self._writer.start(_sharded.start_saving(sharded, shards))
+        if not _processes.is_chief():
+            return
         self.commit_keras_files()
 
         def write() -> None:
@@ -172,11 +203,13 @@ class Run:
                 self._non_finite.append(place)
                 return
             for series in due:
-                self._commit(series, name, content, records, copies)
+                self._commit(series, name, content, records, copies, shards)
             for series in due:
                 self._pruned.append((series, series.prune(records[series.store.folder.resolve()])))
 
         self._writer.start(write)
+        if shards:
+            self._writer.start(functools.partial(_commit.remove, shards))
         if not all(series.background for series in due):
             self.wait()
 
@@ -194,7 +227,8 @@ class Run:
             for state in _store.readable_states(paths):
                 state.amend(logs=encoded)
 
-        self._writer.start(write)
+        if _processes.is_chief():
+            self._writer.start(write)
 
     def raise_failure(self) -> None:
         self._writer.raise_failure()
@@ -224,6 +258,7 @@ class Run:
         content: dict[str, Any],
         records: dict[Path, Record],
         arrays: Arrays,
+        shards: Path | None,
     ) -> None:
         folder = series.store.folder.resolve()
         # By relative path, so that a run can be moved.
@@ -232,7 +267,7 @@ class Run:
             for other, record in records.items()
         }
         content = {**content, "series": _codec.encode(relative, "series")}
-        _format.write_state(folder / name, content, arrays)
+        _format.write_state(folder / name, content, arrays, shards)
 
     def _encode_tracked(self, arrays: Arrays) -> dict[str, Any]:
         return {

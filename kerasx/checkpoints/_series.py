@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from kerasx import _keras_compat as compat
+from kerasx import _processes
 from kerasx._messages import warn
 from kerasx.checkpoints import _commit
 from kerasx.checkpoints._filepath import Filepath
@@ -123,10 +124,12 @@ class Series:
     def write_keras_file(self, model: keras.Model, values: dict[str, Any]) -> str:
         file = self.filepath.format(values)
         path = self.filepath.root / file
+        if not _processes.is_chief():
+            return file
         if path.is_dir():
             raise IsADirectoryError(f"`filepath` must name a file, but {path} is a folder.")
         compat.sync_state(model)
-        with _commit.staging(path, self.store.folder) as staged:
+        with _commit.staging(path, self.store.folder) as staged, _processes.alone():
             (model.save_weights if self.save_weights_only else model.save)(str(staged))
             if self.background and staged.stat().st_size > _QUICK_TO_SYNC:
                 self.staged_files.append((staged, path))

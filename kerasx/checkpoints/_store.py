@@ -35,8 +35,12 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    @property
+    def origin_file(self) -> Path:
+        return self.folder / _ORIGIN
+
     def exists(self) -> bool:
-        return (self.folder / _ORIGIN).exists() or bool(self.states())
+        return self.origin_file.exists() or bool(self.states())
 
     def states(self) -> list[Path]:
         """Oldest first."""
@@ -48,10 +52,10 @@ class Store:
 
     def origin(self) -> dict[str, Any] | None:
         """How the run began, which matters until its first state is saved."""
-        return _format.read_document(self.folder / _ORIGIN) if self.exists() else None
+        return _format.read_document(self.origin_file) if self.exists() else None
 
     def write_origin(self, origin: dict[str, Any]) -> None:
-        with _commit.committing(self.folder / _ORIGIN) as staged:
+        with _commit.committing(self.origin_file) as staged:
             _format.write_document(staged, origin)
         _commit.sync(self.folder.parent)
 

@@ -9,8 +9,10 @@ from typing import Any
 import keras
 
 from kerasx import _keras_compat as compat
+from kerasx import _processes
 from kerasx._messages import check_int, warn
 from kerasx.data._reading import Position, Reading
+from kerasx.data._share import Share
 
 
 class Feed(keras.utils.PyDataset, abc.ABC):
@@ -27,6 +29,7 @@ class Feed(keras.utils.PyDataset, abc.ABC):
         self.reading: Reading | None = None
         # Called once, between the callbacks' `on_epoch_begin` and the next epoch's first batch.
         self.before_next_epoch: Callable[[], None] | None = None
+        self._share = Share()
         self._position = Position()
         self._restored = False
         self._epoch_starting = False
@@ -46,6 +49,17 @@ class Feed(keras.utils.PyDataset, abc.ABC):
     @abc.abstractmethod
     def identity(self) -> dict[str, Any]:
         """What the order depends on, to be compared on resume."""
+
+    def read_share(self, number: int, start: int) -> Iterator[Any]:
+        """This process's rows of the batches of `read_pass`."""
+        return map(self._share.of_batch, self.read_pass(number, start))
+
+    def take_share(self, share: Share) -> None:
+        if share.shares > 1 and share != self._share and not self._seed_was_given:
+            self.seed = int(_processes.gather(b"%d" % self.seed)[0])  # Or the shares would overlap.
+        if _processes.count() > 1 and keras.distribution.distribution() is None:
+            warn("Each process gets all the data. Call `fit` inside `kerasx.distribute.scope`.")
+        self._share = share
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was trained on."""
@@ -107,16 +121,18 @@ class Feed(keras.utils.PyDataset, abc.ABC):
     def workers(self) -> int:
         # Keras reads this as it takes the data on, which ends what an aborted loop left open.
         self.stop_reading()
+        self.take_share(Share.current())
         return 1
 
     @property
     def num_batches(self) -> int | None:
+        shares = self._share.shares  # Keras deals the indices out among the processes.
         if self.reading and not (self.reading.served or self.reading.has_ended):
-            return self.reading.length  # Keras is opening its iterator.
+            return self.reading.length and self.reading.length * shares  # Keras opens its iterator.
         if self._epoch_starting:
             return None
         length = self.announced_length()
-        return compat.judged_length(length, lambda: Judge(self, length))
+        return compat.judged_length(length and length * shares, lambda: Judge(self, length), shares)
 
     def on_epoch_begin(self) -> None:
         hook, self.before_next_epoch = self.before_next_epoch, None
@@ -130,15 +146,16 @@ class Feed(keras.utils.PyDataset, abc.ABC):
             self.reading.has_ended = True
 
     def __getitem__(self, index: int) -> Any:
-        reading = self.reading
+        reading, index = self.reading, index // self._share.shares
         # Keras shuffles the indices of a finite iterator, and counts those of an endless one.
         if not reading or reading.has_ended or (reading.length is None and index != reading.served):
-            return self.sample(index)
+            return self._share.of_batch(self.sample(index))
         batch = reading.serve()
         if batch is not None:
             return batch
         if reading.length is None:
-            return self.sample(0)  # Prefetched past the end of a stream, and never trained on.
+            # Prefetched past the end of a stream, and never trained on.
+            return self._share.of_batch(self.sample(0))
         raise IndexError(
             f"{type(self).__name__} ran out before the {reading.length} batches of this epoch. "
             "Its length must be right, and it can't be indexed while `fit` reads an epoch from it."

@@ -20,7 +20,7 @@ class Position(NamedTuple):
 class Source(Protocol):
     def pass_length(self, number: int) -> int | None: ...
 
-    def read_pass(self, number: int, start: int) -> Iterator[Any]: ...
+    def read_share(self, number: int, start: int) -> Iterator[Any]: ...
 
 
 class Reading:
@@ -94,7 +94,7 @@ class Reading:
         position = self._start
         while True:
             before = self._count
-            yield from self._source.read_pass(*position)
+            yield from self._source.read_share(*position)
             if self._count == before and not position.batch:
                 raise ValueError(f"The data has no batches in pass {position.passes}.")
             if self.one_pass:

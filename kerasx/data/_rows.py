@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from kerasx.data._feed import Feed
+from kerasx.data._share import Share
 
 Transform = Callable[[Any, np.random.Generator], Any]
 
@@ -17,6 +18,8 @@ _ORDER, _TRANSFORM = 0, 1
 
 class RowFeed(Feed):
     """Validates the arrays and gathers batches. A subclass says which rows each batch has."""
+
+    batch_size: int
 
     def __init__(self, parts: dict[str, Any], seed: int | None, transform: Transform | None):
         super().__init__(seed)
@@ -34,11 +37,31 @@ class RowFeed(Feed):
         """Draws one pass, as a function from a batch's index to its rows."""
 
     def read_pass(self, number: int, start: int) -> Iterator[Any]:
+        return self._read(number, start, Share())
+
+    def read_share(self, number: int, start: int) -> Iterator[Any]:
+        return self._read(number, start, self._share)
+
+    def take_share(self, share: Share) -> None:
+        if self.batch_size % share.replicas:
+            raise ValueError(
+                f"The batches of a {type(self).__name__} must divide among the {share.replicas} "
+                f"devices. Received: batches of {self.batch_size} rows"
+            )
+        super().take_share(share)
+
+    def _read(self, number: int, start: int, share: Share) -> Iterator[Any]:
+        """A process gathers and transforms only its own rows."""
+        own_stream = [share.number + 1] if share.shares > 1 else []
         rows_of = self.plan_pass(np.random.default_rng([self.seed, _ORDER, number]))
         for index in range(start, self.pass_length(number) or 0):
-            batch = self._gather(rows_of(index))
+            rows = rows_of(index)
+            if share.replicas > 1:
+                every = np.arange(*rows.indices(self._rows)) if isinstance(rows, slice) else rows
+                rows = share.of_rows(every)
+            batch = self._gather(rows)
             if self._transform:
-                rng = np.random.default_rng([self.seed, _TRANSFORM, number, index])
+                rng = np.random.default_rng([self.seed, _TRANSFORM, number, index, *own_stream])
                 batch = _transformed(self._transform, batch, rng)
             yield batch
 

@@ -8,6 +8,7 @@ import numpy as np
 from kerasx._labels import as_labels, classes_of
 from kerasx._messages import check_int
 from kerasx.data._rows import RowFeed, Transform
+from kerasx.data._share import Share
 
 
 class ClassBalanced(RowFeed):
@@ -53,17 +54,18 @@ class ClassBalanced(RowFeed):
             "classes_per_batch", classes_per_batch, self._sizes
         )
         self.samples_per_class = check_int("samples_per_class", samples_per_class)
+        self.batch_size = self.classes_per_batch * self.samples_per_class
         self.shuffle = shuffle
         served = labels if _survives_32_bits(labels) else self._classes
         super().__init__({"x": x, "labels": served}, seed, transform)
-        enough = -(-self._rows // (self.classes_per_batch * self.samples_per_class))
+        enough = -(-self._rows // self.batch_size)
         self.steps = enough if steps is None else check_int("steps", steps)
 
     def pass_length(self, number: int) -> int:
         return self.steps
 
-    def read_pass(self, number: int, start: int) -> Iterator[Any]:
-        return super().read_pass(number if self.shuffle else 0, start)
+    def _read(self, number: int, start: int, share: Share) -> Iterator[Any]:
+        return super()._read(number if self.shuffle else 0, start, share)
 
     def plan_pass(self, rng: np.random.Generator) -> Callable[[int], slice | np.ndarray]:
         sizes, width = self._sizes, self.classes_per_batch

@@ -14,7 +14,7 @@ class Live:
         if self._is_jax:
             import jax
 
-            self._holder = jax.new_ref(jax.numpy.asarray(value))
+            self._holder = jax.new_ref(_on_all_devices(value))
         else:
             self._holder = keras.Variable(value, trainable=False, autocast=False)
 
@@ -27,3 +27,13 @@ class Live:
             self._holder[...] = value
         else:
             self._holder.assign(value)
+
+
+def _on_all_devices(value: np.ndarray) -> Any:
+    """Not by `device_put`, which compares the processes' values, and takes NaN for a difference."""
+    import jax
+
+    if (engine := keras.distribution.distribution()) is None:
+        return jax.numpy.asarray(value)
+    layout = keras.distribution.TensorLayout([], engine.device_mesh).backend_layout
+    return jax.make_array_from_callback(value.shape, layout, lambda index: value[index])

@@ -46,6 +46,8 @@ class Logbook:
     ) -> dict[str, Any]:
         if unplanned := set(logs) - set(self.names):
             raise ValueError(f"A step must always return the same names, but {unplanned} are new.")
+        if _backend.replicas() > 1:  # One that got no rows has means that are NaN.
+            logs = {name: ops.where(batch_size > 0, value, 0) for name, value in logs.items()}
         results = {**(step.metric_results or {}), **logs}
         if "loss" in logs:
             loss_tracker.update_state(logs["loss"], batch_size)

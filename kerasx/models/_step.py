@@ -34,6 +34,7 @@ class Step:
     # A rehearsal takes no gradients and applies none. It shows which variables and logs there are.
     is_rehearsal: bool = False
     wants_diagnostics: bool = False
+    share: Any = None  # This replica's part of the batch's rows, if there are several replicas.
 
     losses: list[Any] = dataclasses.field(default_factory=list)
     # The losses behind gradients that the step applied itself. Its own `loss` log outranks them.
@@ -81,7 +82,7 @@ class Step:
 
         def objective() -> tuple[Any, Any]:
             total, result = self.evaluate(loss_fn, variables, has_aux)
-            share = total if _backend.replicas() == 1 else total / _backend.replicas()
+            share = total if self.share is None else total * ops.cast(self.share, total.dtype)
             return optimizer.scale_loss(share), (total, result)
 
         gradients, (total, result) = _backend.differentiate(objective, variables)

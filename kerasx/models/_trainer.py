@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,8 +37,20 @@ class Progress:
         self.auto_scale_loss, self.diagnostics = auto_scale_loss, diagnostics
         self.train, self.test = Phase(training=True), Phase(training=False)
         self.phase = self.train
-        self.step: Step | None = None
         self.trainable: list[int] | None = None  # What the traced training step updates.
+        self._steps: dict[int, Step] = {}
+
+    @property
+    def step(self) -> Step | None:
+        """By thread: TensorFlow's replicas take turns within their steps, at each all-reduce."""
+        return self._steps.get(threading.get_ident())
+
+    @step.setter
+    def step(self, step: Step | None) -> None:
+        if step:
+            self._steps[threading.get_ident()] = step
+        else:
+            del self._steps[threading.get_ident()]
 
 
 class PortableTrainer(compat.BuildsItself, keras.Model):
@@ -261,9 +274,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
                     f"Call `fit` or `evaluate`, which prepare `{name}` for the data."
                 )
             record, logs = self.__take_step(portable, data, phase, is_rehearsal=False)
-            first = next(leaf for leaf in keras.tree.flatten(data) if leaf is not None)
-            batch_size = ops.shape(first)[0]
-            return phase.logbook.record(record, logs, compat.loss_tracker(self), batch_size)
+            return phase.logbook.record(record, logs, compat.loss_tracker(self), _rows(data))
 
         undo = compat.shadow(self, name, _backend.native_step(self, step, phase.training))
         try:
@@ -276,6 +287,9 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
     ) -> tuple[Step, dict[str, Any]]:
         progress, previous = self._kerasx, self._kerasx.step
         progress.step = step = Step(self, phase.training, is_rehearsal, progress.diagnostics)
+        if phase.training and not is_rehearsal and _backend.replicas() > 1:
+            rows = ops.cast(_rows(data), "float32")
+            step.share = rows / _backend.sum_over_replicas([ops.copy(rows)])[0]
         try:
             returned = portable(_tidy(data))
         finally:
@@ -324,6 +338,10 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
             raise NotImplementedError(
                 f"{purpose} needs `{type(self).__name__}.{method}(self, data)`."
             )
+
+
+def _rows(data: Any) -> Any:
+    return ops.shape(next(leaf for leaf in keras.tree.flatten(data) if leaf is not None))[0]
 
 
 def _tidy(data: Any) -> Any:

@@ -60,6 +60,13 @@ class Progress:
         for store in stores:
             store.keep_only(path.name for path in store.states()[-1:] if keeps_state)
 
+    def drop_stores(self, stores: list[Path]) -> None:
+        """Their epochs may have been the best."""
+        self.best = None
+        self._save()
+        for store in stores:
+            _commit.remove(store)
+
     def result(self, execution: int) -> Any:
         return _revived(self.results[execution])
 

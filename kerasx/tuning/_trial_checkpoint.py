@@ -8,14 +8,16 @@ from typing import Any
 import keras
 import keras_tuner
 
-from kerasx import _arrays
+from kerasx import _arrays, _places
 from kerasx import _keras_compat as compat
 from kerasx._fit import FitCallback, Logs
+from kerasx._messages import warn
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.checkpoints import _commit, _tracking
 from kerasx.checkpoints._filepath import Filepath, escaped
 from kerasx.data import Batches
 from kerasx.data._feed import Feed
+from kerasx.tuning._progress import Progress
 
 
 class TrialCheckpoint(ModelCheckpoint):
@@ -26,15 +28,15 @@ class TrialCheckpoint(ModelCheckpoint):
 
     def __init__(
         self,
+        progress: Progress,
         states: Path,
         subfolder: str,
         weights_file: Path,
         objective: keras_tuner.Objective,
-        best_score: float | None,
         every_seconds: float | None,
     ) -> None:
         super().__init__(escaped(states), monitor="", every_seconds=every_seconds)
-        self.best_score = best_score
+        self.best_score, self._progress = progress.best, progress
         self.built_model: keras.Model | None = None
         self._states, self._subfolder = states, subfolder
         self._weights_file, self._objective = weights_file, objective
@@ -101,16 +103,35 @@ class TrialCheckpoint(ModelCheckpoint):
         # As keras-tuner does, it keeps the last weights if the score comes only after `fit`.
         score = float(self._objective.get_value(logs)) if self._objective.has_value(logs) else None
         if score is None or self._is_best(score):
-            assert self.built_model is not None
+            # `get_best_models` loads them into a model as built, without any wrapper around it.
+            parts = _places.layer_places(self.model).values()
+            model = self.built_model if self.built_model in parts else self.model
+            assert model is not None
             with _commit.committing(self._weights_file, self._states.parent) as staged:
-                self.built_model.save_weights(str(staged))
+                model.save_weights(str(staged))
             self.best_score = self.best_score if score is None else score
         if self.params is not None:  # A hypermodel with a loop of its own calls only this hook.
             super().on_epoch_end(epoch, logs)
 
     def _ready(self) -> None:
         (self._states / f"fit{self._fits}.begun").touch()
-        self._fits += 1
+        self._fits, self._has_trained = self._fits + 1, False
+        is_tracked = self._fit.feed or any(isinstance(each, Feed) for each in self.track)
+        if self._fit.model is not self.built_model and not is_tracked:
+            warn(
+                "`HyperModel.fit` trains another model than it was given, so the tuner can't see "
+                "the data, whose order a restart won't repeat. Give `search` a kerasx dataset."
+            )
+
+    def _batch_begin(self) -> None:
+        if self._has_trained:
+            return
+        self._has_trained = True
+        # A parent's later fits began from where this one ended then.
+        stores = filter(Path.is_dir, self._states.glob("fit*"))
+        if outdated := [each for each in stores if not each.with_suffix(".begun").exists()]:
+            self._progress.drop_stores(outdated)
+            self.best_score = None
 
     def _is_best(self, score: float) -> bool:
         if self.best_score is None:

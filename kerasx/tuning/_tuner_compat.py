@@ -31,7 +31,10 @@ def seed_of(oracle: Any) -> int:
 class Seams(keras_tuner.Tuner):
     """Gives names of kerasx's own to the points at which it steps into a tuner."""
 
-    def begin_execution(self, trial: Trial, number: int, callbacks: list[Any]) -> None:
+    def begin_trial(self) -> None:
+        raise NotImplementedError
+
+    def begin_execution(self, trial: Trial, callbacks: list[Any]) -> None:
         raise NotImplementedError
 
     def run_execution(self, trial: Trial, *args: Any, **kwargs: Any) -> Any:
@@ -69,11 +72,15 @@ class Seams(keras_tuner.Tuner):
         super()._populate_initial_space()
         _make_durable(self.oracle, self.tidy_up)
 
+    def _run_and_update_trial(self, trial: Trial, *fit_args: Any, **fit_kwargs: Any) -> None:
+        self.begin_trial()
+        super()._run_and_update_trial(trial, *fit_args, **fit_kwargs)
+
     def _deepcopy_callbacks(self, callbacks: Any) -> list[Any]:
         return super()._deepcopy_callbacks(list(callbacks or []))
 
     def _configure_tensorboard_dir(self, callbacks: Any, trial: Trial, execution: int = 0) -> None:
-        self.begin_execution(trial, execution, callbacks)
+        self.begin_execution(trial, callbacks)
 
     def _build_and_fit_model(self, trial: Trial, *args: Any, **kwargs: Any) -> Any:
         callbacks = kwargs.pop("callbacks", [])

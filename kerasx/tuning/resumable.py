@@ -59,6 +59,7 @@ class Resumable(_tuner_compat.Seams):
         if _tuner_compat.is_worker():
             kwargs["overwrite"] = False  # That is for the chief: a restart must not wipe the rest.
         self._checkpoint: TrialCheckpoint | None = None
+        self._number = -1
         self._first_states: list[tuple[_tracking.Stateful, Any]] = []
         super().__init__(*args, **kwargs)
 
@@ -86,8 +87,12 @@ class Resumable(_tuner_compat.Seams):
         for trial_id in set(self.oracle.end_order) - _tuner_compat.may_be_continued(self.oracle):
             Progress.delete(self.get_trial_dir(trial_id))
 
-    def begin_execution(self, trial: Trial, number: int, callbacks: list[Any]) -> None:
-        self._number = number
+    def begin_trial(self) -> None:
+        self._number = -1
+
+    def begin_execution(self, trial: Trial, callbacks: list[Any]) -> None:
+        # Counted over the whole trial, in which a subclass may call `run_trial` for each fold.
+        self._number = number = self._number + 1
         self._subfolder = f"{self.project_name}/trial_{trial.trial_id}/execution{number}"
         for callback in callbacks:
             _outputs.move_files(callback, self._subfolder)
@@ -98,7 +103,7 @@ class Resumable(_tuner_compat.Seams):
         try:
             progress = self._progress(trial.trial_id)
             if not progress.has_begun:
-                self._begin_trial(trial, progress)
+                self._start_progress(trial, progress)
             if self._number >= len(progress.results):
                 return self._train(trial, progress, args, kwargs)
             return progress.result(self._number)
@@ -123,7 +128,7 @@ class Resumable(_tuner_compat.Seams):
     def _progress(self, trial_id: str) -> Progress:
         return Progress.of(self.get_trial_dir(trial_id))
 
-    def _begin_trial(self, trial: Trial, progress: Progress) -> None:
+    def _start_progress(self, trial: Trial, progress: Progress) -> None:
         parent_id = trial.hyperparameters.values.get(PARENT)
         parent = self._progress(parent_id) if parent_id else None
         if parent and not any(parent.folder.glob("execution*/*/epoch-*")):
@@ -144,17 +149,19 @@ class Resumable(_tuner_compat.Seams):
         key = [_tuner_compat.seed_of(self.oracle), _hash(own), self._number, progress.attempt]
         self._seed = _generators.derive_seed([abs(part) for part in key])
         self._has_parents_state = PARENT in values and any(states.glob("*/epoch-*"))
+        if self._has_parents_state and "initial_epoch" in kwargs:
+            kwargs["initial_epoch"] = 0  # A state has its own, and a later `fit` may have none.
         for shared, state in self._first_states:
             shared.load_state_dict(copy.deepcopy(state))
         boards = [n for n in kwargs["callbacks"] if isinstance(n, keras.callbacks.TensorBoard)]
         for board in boards:
             _outputs.write_hparams(board.log_dir, trial.trial_id, values)
         self._checkpoint = checkpoint = TrialCheckpoint(
+            progress,
             states,
             self._subfolder,
             self.weights_file(trial.trial_id).absolute(),
             self.oracle.objective,
-            progress.best,
             self.save_every_seconds,
         )
         checkpoint.follow([*args, *kwargs.values()])

@@ -20,7 +20,7 @@ from kerasx.checkpoints import (
 from kerasx.data import Batches
 from kerasx.models import Supervised
 from tests.checkpoints.tf2_models import ARCHITECTURES, OPTIMIZERS, ROWS, TARGETS, Subclassed, small
-from tests.support import ROOT, files_under
+from tests.support import BACKEND, ROOT, files_under
 
 OLD = ROOT / "tests/fixtures/tf2"
 PREDICTIONS = json.loads((OLD / "predictions.json").read_text())
@@ -31,7 +31,7 @@ def assert_predicts(model, name, x=ROWS):
 
 
 def compiled(model, optimizer="adam"):
-    model.compile(optimizer, "mse", run_eagerly=keras.backend.backend() != "jax")
+    model.compile(optimizer, "mse", run_eagerly=BACKEND != "jax")
     return model
 
 
@@ -47,7 +47,8 @@ def test_weights_and_adam_are_found_by_the_graph(name):
     report = load_tf_weights(model, OLD / "architectures" / name)
     assert (len(report.loaded), report.skipped) == (len(model.weights), [])
     assert_predicts(model, name, x)
-    if name != "branched":  # Its dropout draws other numbers.
+    # Dropout draws other numbers, and Keras 3 treats TensorFlow's sparse gradients otherwise.
+    if name != "branched" and (name, BACKEND) != ("sequences", "tensorflow"):
         model.train_on_batch(x, TARGETS)
         assert_predicts(model, f"{name} after a step", x)
 
@@ -69,7 +70,7 @@ def test_the_next_step_is_that_of_keras_2(name, age):
 )
 def test_another_optimizers_state_is_not_taken(optimizer):
     model = compiled(small(), optimizer())
-    with pytest.warns(KerasxWarning, match="no state for this optimizer"):
+    with pytest.warns(KerasxWarning, match="only the weights"):
         load_tf_weights(model, OLD / "optimizers/rmsprop")
     assert int(model.optimizer.iterations.numpy()) == 0
 

@@ -1,6 +1,5 @@
 """Searches that the tests run, in their own process or in one that is killed."""
 
-import gc
 import os
 from pathlib import Path
 
@@ -9,8 +8,6 @@ import keras_tuner
 
 import kerasx
 from tests.support import VALIDATION, X, Y, batches, kill
-
-gc.freeze()  # keras-tuner collects twice for each model, which takes longer than training it.
 
 
 def build(hp):

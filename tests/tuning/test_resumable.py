@@ -256,3 +256,27 @@ def test_a_chief_and_two_workers_of_which_one_is_killed():
         result_of, (tuner, search("alone", max_trials=3))
     )
     assert trials == alone and weights == alone_weights
+
+
+def test_each_fold_of_a_trial_is_trained():
+    class Folds(kerasx.tuning.RandomSearch):
+        def run_trial(self, trial, **arguments):
+            run = super().run_trial
+            losses.extend(run(trial, X, y, **arguments)[0].history["loss"] for y in (Y, -Y))
+            return float(np.mean(losses))
+
+    losses = []
+    Folds(build, "loss", max_trials=1).search(callbacks=[Tally("folds")], verbose=0)
+    assert epochs_begun("folds") == 2 and losses[0] != losses[1]
+
+
+def test_a_model_that_the_hypermodel_builds_anew_gives_the_best_weights():
+    class Rebuilding(TwoPhases):
+        def fit(self, hp, model, *data, **arguments):
+            return self.build(hp).fit(*data, **arguments)
+
+    tuner = tuner_in("search", hypermodel=Rebuilding(), max_trials=1)
+    with pytest.warns(KerasxWarning, match="another model than it was given"):
+        tuner.search(X, Y, validation_data=VALIDATION, verbose=0)
+    loss = tuner.get_best_models()[0].evaluate(*VALIDATION, verbose=0)
+    assert loss == tuner.oracle.get_best_trials()[0].score

@@ -42,7 +42,8 @@ def describe(path: Path) -> Checkpoint:
 def in_folder(folder: Path) -> list[Checkpoint]:
     """Oldest first. An epoch that isn't known is 0."""
     if prefix_of(folder) == folder / _IN_SAVED_MODEL:
-        return _with_stats(folder, [Checkpoint(0, None, {}, folder)])
+        [epoch] = _epochs([folder.name]) or [0]
+        return _with_stats(folder, [Checkpoint(epoch, None, {}, folder)])
     paths = [path.with_suffix("") for path in folder.glob("*.index")]
     exports = (path.parents[1] for path in folder.glob(f"*/{_IN_SAVED_MODEL}.index"))
     paths += [path for path in exports if re.search(r"\d", path.name)]
@@ -61,10 +62,22 @@ def _numbered(paths: list[Path]) -> list[tuple[tuple[float, ...], Checkpoint]]:
         steps = numbers if counter == "global_step" else [None] * len(paths)
         counted = zip(paths, numbers, steps, strict=True)
         return [((0, number), Checkpoint(0, step, {}, path)) for path, number, step in counted]
-    epochs = _numbering.epochs_in([f"{path.name}.index" for path in paths]) or [0] * len(paths)
+    epochs = _epochs([path.name for path in paths]) or [0] * len(paths)
     times = [Path(f"{prefix_of(path)}.index").stat().st_mtime for path in paths]
     rows = zip(paths, epochs, times, strict=True)
     return [((epoch, 0, time), Checkpoint(epoch, None, {}, path)) for path, epoch, time in rows]
+
+
+def _epochs(names: list[str]) -> list[int]:
+    """Empty for dates and times, and for the version numbers that name exports."""
+    try:
+        epochs = _numbering.epochs_in([f"{name}.index" for name in names])
+    except CheckpointError:
+        return []
+    is_date = re.search(r"[12]\d{7}|\d{4}[-_.]\d\d[-_.]\d\d", names[0]) and not re.search(
+        "epoch", names[0], re.I
+    )
+    return [] if is_date or names[0].isdigit() else epochs
 
 
 def _counter(paths: list[Path]) -> str | None:

@@ -94,8 +94,8 @@ def load_tf_weights(
         compat.print_message(f"Skipped in loading {report.path}:{_listed(report.skipped)}")
     if wants_optimizer and not report.has_optimizer:
         warn(
-            f"{report.path} has no state for this optimizer, so only the weights were loaded. "
-            "`weights_only=True` asks for no more."
+            f"{report.path} has no state that is sure to be this optimizer's, so only the weights "
+            "were loaded. `weights_only=True` asks for no more."
         )
     return report
 
@@ -196,10 +196,14 @@ def _objects(reader: Reader, root: Node, key: str | None) -> dict[str, Node]:
     return {key: node}
 
 
-def _held(root: Node) -> dict[Node, str]:
+def _held(root: Node, depth: int = 2) -> dict[Node, str]:
     """Nothing of a functional or sequential model, one of whose layers might pass for the whole."""
-    parts = {} if "layer-0" in root.children else root.parts()
-    return {node: label for label, node in parts.items() if node.children and node.weights()}
+    found: dict[Node, str] = {}
+    for label, node in root.parts().items() if depth and "layer-0" not in root.children else ():
+        if node.children and node.weights():
+            inner = {each: f"{label}/{key}" for each, key in _held(node, depth - 1).items()}
+            found |= {**inner, node: label}
+    return found
 
 
 def _rank(candidate: _Candidate) -> tuple[bool, int, int]:

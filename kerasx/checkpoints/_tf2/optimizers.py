@@ -30,16 +30,20 @@ def pair(model: keras.Model, root: Node, own: Node, weights: Pairs) -> Pairs | N
     updaters = leaves(model.optimizer)
     if len(updaters) != 1 or not isinstance(optimizer := updaters[0], _CARRIED):
         return None
-    candidates = (node for top in (own, root) for node in top.walk(everything=True))
     saved_weights = [node for _, node in weights]
-    for node in dict.fromkeys(node for node in candidates if node.is_optimizer):
-        slots = {(slot, target): value for slot, target, value in _slots(node, saved_weights)}
-        is_own = node is own.children.get("optimizer")
-        if (slots or is_own or not _slot_nodes(node)) and _is_of_kind(node, optimizer):
-            if not model.optimizer.built:
-                _optimizers.build(model, model.optimizer, model.trainable_variables)
-            return _pair_state(model, optimizer, node, root, weights, slots)
-    return None
+    nodes = [own.child("optimizer")] if own.child("optimizer") else root.walk(everything=True)
+    candidates = {}
+    for node in nodes:
+        if node and node.is_optimizer and _is_of_kind(node, optimizer):
+            slots = {(slot, target): value for slot, target, value in _slots(node, saved_weights)}
+            if slots or not _slot_nodes(node):
+                candidates[node] = slots
+    if len(candidates) != 1:
+        return None
+    if not model.optimizer.built:
+        _optimizers.build(model, model.optimizer, model.trainable_variables)
+    [(node, slots)] = candidates.items()
+    return _pair_state(model, optimizer, node, root, weights, slots)
 
 
 def _pair_state(
@@ -80,16 +84,19 @@ def _slots(optimizer: Node, weights: list[Node]) -> Iterator[tuple[str, Node, No
     for name, target, value in optimizer.slots:
         if name in _SLOTS and target in weights:
             yield _SLOTS[name], target, value
+    # Since 2.11, a slot is tied to its variable only by a name like `Adam/m/dense/kernel`.
+    by_name = collections.defaultdict(list)
+    for weight in weights:
+        by_name[weight.name, weight.shape].append(weight)
+    found = []
     for label in _SLOTS.keys() & optimizer.children.keys():
-        # Such a slot is tied to its variable only by a name like `Adam/m/dense/kernel`.
-        by_name = collections.defaultdict(list)
-        for weight in weights:
-            by_name[weight.name, weight.shape].append(weight)
         for value in optimizer.children[label].children.values():
             parts = value.name.split("/")
-            names = ("/".join(parts[start:]) for start in range(1, len(parts)))
-            if named := next(filter(None, (by_name[name, value.shape] for name in names)), None):
-                yield _SLOTS[label], named.pop(0), value
+            keys = (("/".join(parts[start:]), value.shape) for start in range(1, len(parts)))
+            if targets := next(filter(None, map(by_name.get, keys)), None):
+                found.append((_SLOTS[label], targets, value))
+    if all(len(targets) == 1 for _, targets, _ in found):
+        yield from ((slot, target, value) for slot, [target], value in found)
 
 
 def _slot_nodes(optimizer: Node) -> list[Node]:

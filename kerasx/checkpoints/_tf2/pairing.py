@@ -106,29 +106,35 @@ class _Walk:
         where a branch has more or fewer operations in Keras 3.
         """
         names = {node: _layer_name(node) for node in nodes}
-        rest = []
+        by_name = {}
         for layer in layers:
             named = [node for node in nodes if names[node] == layer.name]
             if len(named) == 1 and not _is_automatic(layer.name, layer):
-                nodes.remove(named[0])
-                yield layer, named[0]
-            else:
-                rest.append(layer)
-        pairs = list(zip(rest, nodes, strict=False))
-        self._note_doubts([(layer, names[node]) for layer, node in pairs])
-        for layer, node in pairs:
+                by_name[layer] = named[0]
+        yield from by_name.items()
+        unnamed = (node for node in nodes if node not in by_name.values())
+        rest = list(zip((each for each in layers if each not in by_name), unnamed, strict=False))
+        self._note_doubts(rest)
+        for layer, node in rest:
             is_renamed = not any(_is_automatic(name, layer) for name in (layer.name, names[node]))
-            if not (self._partial and is_renamed and not compat.is_graph(layer)):
+            # Another name in another place is another layer.
+            is_moved = layers.index(layer) != nodes.index(node)
+            if not (is_renamed and (self._partial or is_moved)):
                 yield layer, node
 
-    def _note_doubts(self, pairs: list[tuple[keras.Layer, str]]) -> None:
+    def _note_doubts(self, pairs: list[tuple[keras.Layer, Node]]) -> None:
+        """Automatic names count up as layers are made, and a nested model goes by its first."""
         alike: dict[object, list[tuple[int, int, str]]] = {}
-        for layer, name in pairs:
-            if _is_automatic(layer.name, layer) and _is_automatic(name, layer):
+        for layer, node in pairs:
+            scopes = (
+                name.rpartition("/")[0] for name in (layer.weights[0].path, node.weights()[0].name)
+            )
+            own, saved = (scope.rpartition("/")[2] for scope in scopes)
+            if re.sub(r"_\d+$", "", own) == re.sub(r"_\d+$", "", saved):
                 kind = (type(layer), *(tuple(each.shape) for each in layer.weights))
-                alike.setdefault(kind, []).append((_number(layer.name), _number(name), layer.name))
+                alike.setdefault(kind, []).append((_number(own), _number(saved), layer.name))
         for group in alike.values():
-            if sorted(group) != sorted(group, key=lambda each: each[1]):
+            if sorted(group) != sorted(group, key=lambda each: (each[1], each[0], each[2])):
                 self._pairing.doubts += [name for *_, name in group]
 
 

@@ -1,0 +1,36 @@
+"""Which rows of each batch this process trains on."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from kerasx._messages import warn
+
+
+class Share(NamedTuple):
+    number: int = 0
+    shares: int = 1
+    replicas: int = 1  # A whole batch must divide among them.
+
+    @classmethod
+    def current(cls) -> "Share":
+        engine = keras.distribution.distribution()
+        if engine is None or not engine.auto_shard_dataset:
+            return cls()
+        return cls(engine.data_shard_id, engine.num_data_shards, engine.num_model_replicas)
+
+    def of_rows(self, rows: np.ndarray) -> np.ndarray:
+        if extra := -len(rows) % self.replicas:
+            warn(
+                f"A batch of {len(rows)} rows doesn't divide among {self.replicas} devices, so it "
+                f"gets {extra} of them twice. `drop_remainder=True` leaves a short last batch out."
+            )
+        return np.resize(rows, len(rows) + extra).reshape(self.shares, -1)[self.number]
+
+    def of_batch(self, batch: Any) -> Any:
+        if self.replicas == 1:
+            return batch
+        first = next(part for part in keras.tree.flatten(batch) if part is not None)
+        rows = self.of_rows(np.arange(len(first)))
+        return keras.tree.map_structure(lambda part: part[rows], batch, none_is_leaf=False)

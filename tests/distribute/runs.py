@@ -1,0 +1,195 @@
+"""Runs on two devices or in two processes. Each function here is a process of its own."""
+
+import os
+import pickle
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasx
+from kerasx import callbacks
+from kerasx.data import Batches, ClassBalanced
+from kerasx.distribute import scope
+from kerasx.losses import Combined
+from tests.support import BACKEND, At, Crash, X, Y, kill, outcome, train
+
+TARGETS = Y[:, None].astype("float32")
+
+
+def use_two_devices():
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 2)
+    else:
+        import tensorflow as tf
+
+        [cpu] = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+
+
+def join(rank, port):
+    if BACKEND == "jax":
+        keras.distribution.initialize(f"127.0.0.1:{port}", 2, rank)
+    else:  # As torchrun does.
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(WORLD_SIZE="2", RANK=str(rank))
+
+
+class Watched(keras.layers.Dense):
+    def call(self, inputs):
+        kerasx.summary.scalar("input", ops.mean(inputs))
+        return super().call(inputs)
+
+
+def network(*middle):
+    keras.utils.set_random_seed(0)
+    first = Watched(4, "tanh", name="first", kernel_regularizer="l2")
+    return keras.Sequential([keras.Input((4,)), first, *middle, keras.layers.Dense(1, name="head")])
+
+
+def two_terms(**arguments):
+    model = kerasx.models.Supervised(network())
+    rising = keras.optimizers.schedules.PolynomialDecay(0.0, 8, 1.0)
+    loss = Combined({"mse": "mse", "mae": "mae"}, [2.0, rising])
+    optimizer = keras.optimizers.LossScaleOptimizer(
+        keras.optimizers.SGD(0.05, momentum=0.5), 1024.0
+    )
+    model.compile(optimizer, loss, diagnostics=True, **arguments)
+    return model
+
+
+def losses_and_weights(rows=36):
+    """One row, which only the second replica gets, overflows the scaled gradients."""
+    model, targets = two_terms(), TARGETS[:rows].copy()
+    targets[7] = 1e36
+    overflowing = model.fit(Batches(X[:8], targets[:8], batch_size=8, shuffle=False), verbose=0)
+    assert overflowing.history["skipped_steps"] == [1]
+    np.testing.assert_equal(model.network.get_weights(), network().get_weights())
+    model.loss.set_weights({"mse": 0.5})
+    data = Batches(X[:rows], TARGETS[:rows], batch_size=8, seed=0)
+    history = model.fit(data, epochs=2, verbose=0).history
+    return [*model.network.get_weights(), *map(history.get, ["loss", "mae_loss", "gradient_norm"])]
+
+
+def assert_close(two, one):
+    for actual, expected in zip(two, one, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+def everything(folder, *last, is_wrapped=True):
+    """Cycles, freezing, evaluation and summaries, on a model with statistics and dropout."""
+    keras.utils.set_random_seed(0)
+    model = network(keras.layers.BatchNormalization(), keras.layers.Dropout(0.3))
+    model = kerasx.models.Supervised(model) if is_wrapped else model
+    model.compile("adam", Combined(["mse", "mae"]))
+    listed = [
+        callbacks.FreezeSchedule({0: ["first"], 1: []}),
+        callbacks.EvaluateEvery(Batches(X[:8], TARGETS[:8], seed=0), 4),
+        callbacks.TensorBoard(f"{folder}/logs", update_freq=2, write_graph=False),
+        callbacks.ModelCheckpoint(
+            f"{folder}/{{epoch}}.weights.h5", save_weights_only=True, save_freq=2, background=False
+        ),
+    ]
+
+    def make_data(cycle):
+        return X[cycle : cycle + 24], TARGETS[cycle : cycle + 24]
+
+    kerasx.fit_cycles(model, make_data, 3, batch_size=8, callbacks=[*listed, *last], verbose=0)
+    return model
+
+
+def split_model():
+    mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"])
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts[".*first/kernel"] = (None, "model")
+    return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+
+
+def plain_run(folder, *last, **arguments):
+    model = network()
+    model.compile("adam", "mse")
+    train(
+        model,
+        folder,
+        data=Batches(X[:24], TARGETS[:24], batch_size=8, seed=0),
+        after=last,
+        **arguments,
+    )
+    return model
+
+
+def on_two_devices():
+    use_two_devices()
+    with pytest.raises(ValueError, match=r"the 2 devices.*batch_size=7"), scope(7):
+        pass
+    rows = 33 if BACKEND == "tensorflow" else 36  # There, one replica gets none of the last batch.
+    with scope(8) as devices:
+        two = losses_and_weights(rows)
+        whole = everything("whole")
+        with pytest.raises(Crash):
+            everything("parts", At(batch=5))
+        assert outcome(everything("parts")) == outcome(whole)
+        plain_run("moved", epochs=1)
+    assert devices == 2
+    assert_close(two, losses_and_weights(rows))
+    plain_run("moved", epochs=2)
+    with scope():
+        moved = plain_run("moved", epochs=3)
+    assert_close(moved.get_weights(), plain_run("alone").get_weights())
+
+
+def in_a_pair(rank, port, action, *arguments):
+    join(rank, port)
+    result = globals()[action](rank, *arguments)
+    Path(f"result{rank}").write_bytes(pickle.dumps(result))
+
+
+def uninterrupted(rank):
+    with scope(8):
+        rows = np.arange(14.0)[:, None]
+        shares = []
+        for data in (
+            Batches(rows, rows, batch_size=4),  # Each process draws another seed.
+            ClassBalanced(rows, rows[:, 0] // 2, classes_per_batch=2, samples_per_class=2),
+        ):
+            seen = []
+            data._transform = lambda batch, rng, seen=seen: seen.append(batch) or batch
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            model.evaluate(data, verbose=0)
+            shares.append([keras.tree.flatten(each)[0].ravel().tolist() for each in seen[-4:]])
+        with pytest.raises(ValueError, match=r"the 2 devices.*batches of 3 rows"):
+            model.predict(Batches(rows, batch_size=3))
+        whole = [outcome(everything(f"whole{n}", is_wrapped=n)) for n in (0, 1)]
+        return shares, losses_and_weights(), whole
+
+
+def interrupted(rank, number=None, batch=None):
+    """The second process signals itself in the plain model's run, or else in the other's."""
+    stop = At(lambda: rank and kill(number), batch=batch)
+    with scope(8):
+        return [outcome(everything(f"parts{n}", stop, is_wrapped=n)) for n in (0, 1)]
+
+
+def sharded(rank, folder, kill_at=None):
+    import jax
+
+    def refuse(array, *arguments, **keywords):
+        assert array.is_fully_replicated or array.is_fully_addressable
+        return gather(array, *arguments, **keywords)
+
+    kind = type(jax.numpy.zeros(()))
+    gather, kind.__array__ = kind.__array__, refuse
+    with split_model().scope():
+        with pytest.raises(ValueError, match="must be a folder"):
+            plain_run("model.keras")
+        model = plain_run(folder, At(lambda: rank and kill(signal.SIGTERM), batch=kill_at))
+    variables = model.variables + model.optimizer.variables
+    return [np.asarray(each.value.addressable_data(0)) for each in variables]
