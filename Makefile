@@ -5,11 +5,13 @@ TORCH ?= torch==2.13.0
 # tensorflow-addons, the reference for the triplet losses, needs an environment of its own.
 ADDONS_BASE_PYTHON ?= python3.11
 
+SITE ?= site
+
 BIN := $(VENV)/bin
 ADDONS := $(VENV)/addons
 PYTEST := $(BIN)/python -m pytest -q --numprocesses=2
 
-.PHONY: demo test test-all lint addons-fixture tf2-fixture benchmarks
+.PHONY: demo test test-all lint docs addons-fixture tf2-fixture benchmarks
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -27,6 +29,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --site-dir $(SITE)
 
 addons-fixture: $(ADDONS)/.installed
 	$(ADDONS)/bin/python tests/losses/addons_reference.py tests/fixtures/addons 0

@@ -12,7 +12,7 @@ from kerasx.freezing import FreezeReport, freeze, unfreeze
 if TYPE_CHECKING:
     from kerasx import tuning
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "FreezeReport",

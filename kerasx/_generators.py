@@ -71,12 +71,17 @@ def _capture() -> dict[str, Any]:
         state["keras"] = _arrays.view(seed).copy()
     if keras.backend.backend() == "tensorflow" and (generator := compat.tf_global_generator()):
         state["tensorflow"] = generator.state.numpy()
-    if keras.backend.backend() == "torch":
-        import torch
+    return {**state, **capture_torch()}
 
-        state["torch"] = torch.get_rng_state().numpy()
-        if torch.cuda.is_initialized():
-            state["cuda"] = [each.numpy() for each in torch.cuda.get_rng_state_all()]
+
+def capture_torch() -> dict[str, Any]:
+    if keras.backend.backend() != "torch":
+        return {}
+    import torch
+
+    state: dict[str, Any] = {"torch": torch.get_rng_state().numpy()}
+    if torch.cuda.is_initialized():
+        state["cuda"] = [each.numpy() for each in torch.cuda.get_rng_state_all()]
     return state
 
 

@@ -7,7 +7,7 @@ import warnings
 class KerasxWarning(UserWarning):
     """The category of every warning that kerasx gives.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", kerasx.KerasxWarning)

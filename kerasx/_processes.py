@@ -16,6 +16,12 @@ def rank() -> int:
 
 
 def is_chief() -> bool:
+    """Whether this is a run's first process, or its only one: the one that should write files.
+
+    Examples:
+        >>> kerasx.distribute.is_chief()
+        True
+    """
     return rank() == 0
 
 

@@ -31,7 +31,7 @@ def fit_cycles(
     So epochs count on, callbacks begin and end once, and nothing is traced again. A
     `ModelCheckpoint` among the callbacks resumes the run at any batch, and tracks the data.
 
-    Example:
+    Examples:
         >>> def make_data(cycle):
         ...     rows = np.random.default_rng(cycle).choice(len(x), 64)
         ...     return x[rows], y[rows]

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 
 from kerasx._messages import check_int, warn
+from kerasx._processes import is_chief
 
-__all__ = ["scope"]
+__all__ = ["is_chief", "scope"]
 
 
 @contextlib.contextmanager
@@ -21,7 +22,7 @@ def scope(batch_size: int | None = None) -> Iterator[int]:
     that `torchrun` has started. It takes the accelerators, or else the logical CPU devices, and
     does nothing if there is just one.
 
-    Example:
+    Examples:
         >>> with kerasx.distribute.scope(batch_size=64) as devices:
         ...     rows_on_each = 64 // devices
 

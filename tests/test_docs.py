@@ -51,6 +51,12 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+def test_every_public_name_is_in_the_reference():
+    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    listed = set(re.findall(r"^::: (.+)", text, re.MULTILINE))
+    assert listed == set(dict(public_names())) - {"kerasx.callbacks.TensorBoardFix"}
+
+
 def test_every_public_name_has_an_example_that_runs():
     """They share a compiled `model`, its `build(hp)`, data `x` and `y`, and two epochs in "run"."""
     x = np.random.default_rng(0).normal(size=(128, 4)).astype("float32")

@@ -139,7 +139,7 @@ class Resumer:
             fit.feed = feed
             if fit.to_skip:
                 fit.count_skipped(fit.to_skip)
-            self._generators_before_iterator = _generators.capture()
+            self._generators_before_iterator = _generators.capture_torch()
 
     def _reenter_epoch(self) -> None:
         """Undoes what the epoch's second `on_epoch_begin`, and any skipped batches, have done."""

@@ -20,7 +20,7 @@ class EvaluateEvery(FitCallback):
     The results join that batch's logs, and the last of an epoch join that epoch's. kerasx's
     `TensorBoard` shows each at its step, and its `ModelCheckpoint` can keep the best by them.
 
-    Example:
+    Examples:
         >>> evaluate = kerasx.callbacks.EvaluateEvery((x, y), steps=2)
         >>> sorted(model.fit(x, y, callbacks=[evaluate], verbose=0).history)
         ['loss', 'val_loss']

@@ -12,7 +12,7 @@ from kerasx.freezing._patterns import Patterns
 class FreezeSchedule(FitCallback):
     """Freezes and unfreezes in stages, within one `fit`. A checkpoint tracks it by itself.
 
-    Example:
+    Examples:
         >>> layers = [keras.layers.Dense(2, name="body"), keras.layers.Dense(1, name="head")]
         >>> network = keras.Sequential([keras.Input((4,)), *layers])
         >>> network.compile("adam", "mse")

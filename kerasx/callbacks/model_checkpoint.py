@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from kerasx import _keras_compat as compat
+from kerasx import _processes
 from kerasx._fit import FitCallback, Logs
 from kerasx._messages import check_choice, check_int, check_positive, warn
 from kerasx.callbacks import _stock_tuner
@@ -28,7 +29,7 @@ class ModelCheckpoint(FitCallback):
     training goes on at the next batch, with the bits that an uninterrupted run would have had.
     `epochs` is the run's total.
 
-    Example:
+    Examples:
         >>> data = kerasx.data.Batches(x, y, seed=0)
         >>> stop = keras.callbacks.EarlyStopping("loss", patience=5)
         >>> save = kerasx.callbacks.ModelCheckpoint("example/model.keras", track=[data, stop])
@@ -151,6 +152,8 @@ class ModelCheckpoint(FitCallback):
     def _prepare_before(self, logger: keras.callbacks.CSVLogger) -> None:
         """A logger empties its file as it begins, so the run's checks must come first."""
         fit, begin = self._fit, logger.on_train_begin
+        if not _processes.is_chief():
+            logger.filename = os.devnull
 
         def checked_begin(logs: Logs | None = None) -> None:
             undo()

@@ -20,7 +20,7 @@ class RetrievalScores(FitCallback):
 
     List it before the callbacks that monitor them. Keras's own need `mode="max"`.
 
-    Example:
+    Examples:
         >>> scores = kerasx.callbacks.RetrievalScores(x, y > 0)
         >>> sorted(model.fit(x, y, callbacks=[scores], verbose=0).history)
         ['loss', 'val_map_at_r', 'val_r_precision', 'val_recall_at_1']
@@ -77,7 +77,7 @@ class RetrievalScores(FitCallback):
     def _epoch_end(self, logs: Logs) -> None:
         compat.sync_state(self._fit.model)
         # On PyTorch, `predict` draws from the generator that dropout uses.
-        generators = _generators.capture()
+        generators = _generators.capture_torch()
         model = self._fit.model if self.encoder is None else self.encoder
         embeddings = model.predict(self.x, batch_size=self.batch_size, verbose=0)
         _generators.restore_torch(generators)

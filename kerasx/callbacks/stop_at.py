@@ -15,7 +15,7 @@ class StopAt(FitCallback):
     A `ModelCheckpoint` in the same `fit` saves that step, and a larger budget goes on from it as
     if the run had never stopped. `epochs` must be large enough for the budget.
 
-    Example:
+    Examples:
         >>> fresh = keras.models.clone_model(model)
         >>> fresh.compile("sgd", "mse")
         >>> stop = kerasx.callbacks.StopAt(steps=6)

@@ -32,7 +32,7 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
     It also writes the summaries of layers, losses and steps, the learning rates, loss scales and
     loss weights, and the checkpoint's `metadata`. `TensorBoardFix` is another name for it.
 
-    Example:
+    Examples:
         >>> board = kerasx.callbacks.TensorBoard("logs", update_freq=2)
         >>> model.fit(x, y, callbacks=[board], verbose=0).epoch
         [0]

@@ -8,7 +8,7 @@ from typing import Any
 class CheckpointError(ValueError):
     """A checkpoint can't be used: it is damaged, in use, too new, or of another model.
 
-    Example:
+    Examples:
         >>> try:
         ...     kerasx.checkpoints.restore(model, "nowhere")
         ... except kerasx.checkpoints.CheckpointError as error:
@@ -21,7 +21,7 @@ class CheckpointError(ValueError):
 class Checkpoint:
     """One saved point of a run.
 
-    Example:
+    Examples:
         >>> checkpoint = kerasx.checkpoints.latest("run")
         >>> checkpoint.epoch, checkpoint.step, sorted(checkpoint.logs)
         (2, 8, ['loss', 'val_loss'])

@@ -18,7 +18,7 @@ from kerasx.checkpoints._writer import Writer
 def current_epoch(path: PathLike) -> int:
     """The number of epochs that the run at `path` has completed.
 
-    Example:
+    Examples:
         >>> kerasx.checkpoints.current_epoch("run"), kerasx.checkpoints.current_epoch("nowhere")
         (2, 0)
 
@@ -40,7 +40,7 @@ def current_epoch(path: PathLike) -> int:
 def latest(path: PathLike) -> Checkpoint | None:
     """The checkpoint that a run would go on from.
 
-    Example:
+    Examples:
         >>> kerasx.checkpoints.latest("run").step
         8
 
@@ -57,7 +57,7 @@ def latest(path: PathLike) -> Checkpoint | None:
 def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
     """The checkpoint with the best value of the callback's `monitor`.
 
-    Example:
+    Examples:
         >>> "val_loss" in kerasx.checkpoints.best("run").logs
         True
 
@@ -96,7 +96,7 @@ def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
 def list_checkpoints(path: PathLike) -> list[Checkpoint]:
     """All the sound checkpoints at `path`, as a list that prints as a table.
 
-    Example:
+    Examples:
         >>> print(kerasx.checkpoints.list_checkpoints("run"))  # doctest: +ELLIPSIS
         epoch  step  loss  val_loss  path
             1     4 ...epoch-0001-step-00000004

@@ -24,7 +24,7 @@ def restore(
 
     A checkpoint of a `Supervised` also gives its weights to the plain network, and the reverse.
 
-    Example:
+    Examples:
         >>> kerasx.checkpoints.restore(model, kerasx.checkpoints.latest("run")).epoch
         2
 

@@ -146,6 +146,8 @@ class Feed(keras.utils.PyDataset, abc.ABC):
             self.reading.has_ended = True
 
     def __getitem__(self, index: int) -> Any:
+        if self._share != Share() and keras.distribution.distribution() is None:
+            return self.sample(index)  # The scope has ended.
         reading, index = self.reading, index // self._share.shares
         # Keras shuffles the indices of a finite iterator, and counts those of an endless one.
         if not reading or reading.has_ended or (reading.length is None and index != reading.served):

@@ -24,7 +24,8 @@ class Share(NamedTuple):
         if extra := -len(rows) % self.replicas:
             warn(
                 f"A batch of {len(rows)} rows doesn't divide among {self.replicas} devices, so it "
-                f"gets {extra} of them twice. `drop_remainder=True` leaves a short last batch out."
+                f"gets {extra} of them twice, which shows in metrics and in `predict`. "
+                "`drop_remainder=True` leaves a short last batch out."
             )
         return np.resize(rows, len(rows) + extra).reshape(self.shares, -1)[self.number]
 

@@ -16,7 +16,7 @@ class Batches(RowFeed):
     Keras's own shuffle starts over in every `fit`. List this in a checkpoint's `track`, and a
     resumed run gets the batches that an uninterrupted one would have had.
 
-    Example:
+    Examples:
         >>> x, y = np.arange(10.0).reshape(5, 2), np.arange(5)
         >>> data = kerasx.data.Batches(x, y, batch_size=2, seed=0)
         >>> [len(labels) for _, labels in data]

@@ -18,7 +18,7 @@ class ClassBalanced(RowFeed):
     class with too few rows gives all that it has, and repeats them. As with `Batches`, the order
     depends only on the seed and the run's position.
 
-    Example:
+    Examples:
         >>> labels = np.arange(len(x)) % 10
         >>> data = kerasx.data.ClassBalanced(x, labels, classes_per_batch=3, samples_per_class=2)
         >>> np.unique(data[0][1], return_counts=True)[1]
@@ -94,7 +94,7 @@ class ClassBalanced(RowFeed):
 def sample_classes(labels: Any, num_classes: int, *, seed: int | Sequence[int]) -> np.ndarray:
     """Draws some classes, each as likely as any other.
 
-    Example:
+    Examples:
         >>> labels = np.array(list("abcabc"))
         >>> len(set(labels[kerasx.data.sample_classes(labels, 2, seed=0)]))
         2

@@ -27,7 +27,7 @@ class Resumable(Feed):
     While it reads, the global generators of Python, NumPy and PyTorch are seeded for each batch, so
     that shuffling and augmentation that use them come out the same.
 
-    Example:
+    Examples:
         >>> def batches_of(epoch):
         ...     for rows in np.random.permutation(len(x)).reshape(-1, 16):
         ...         yield x[rows], y[rows]

@@ -9,7 +9,7 @@ _MOST_LISTED = 4
 class FreezeReport:
     """What `freeze` or `unfreeze` matched. It prints as a few lines.
 
-    Example:
+    Examples:
         >>> network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="head")])
         >>> kerasx.freeze(network, "head")
         'head' matched 1 layer: head

@@ -20,7 +20,7 @@ def freeze(model: keras.Model, patterns: Patterns, *, exclude: Patterns = ()) ->
 
     The other variables keep their optimizer state.
 
-    Example:
+    Examples:
         >>> layers = [keras.layers.Dense(2, name=name) for name in ("stem", "body", "head")]
         >>> network = keras.Sequential([keras.Input((2,)), *layers])
         >>> kerasx.freeze(network, ".*", exclude="head").layers
@@ -50,7 +50,7 @@ def unfreeze(
 ) -> FreezeReport:
     """Lets the layers that match train, from the next batch on, with no new `compile`.
 
-    Example:
+    Examples:
         >>> layers = [keras.layers.Dense(2), keras.layers.BatchNormalization()]
         >>> network = keras.Sequential([keras.Input((2,)), *layers])
         >>> network.trainable = False

@@ -27,7 +27,7 @@ class Combined(keras.Loss):
     In a plain model it is a loss for one output. In `Supervised`, each term gets the whole
     structure of labels and predictions.
 
-    Example:
+    Examples:
         >>> combined = kerasx.losses.Combined(["mse", "mae"], weights=[1.0, 0.5])
         >>> float(combined(np.zeros((1, 1)), np.full((1, 1), 2.0)))
         5.0

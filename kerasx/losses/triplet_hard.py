@@ -16,7 +16,7 @@ class TripletHardLoss(TripletLoss):
 
     Anchors without a positive or a negative don't count. Sample weights scale their hinges.
 
-    Example:
+    Examples:
         >>> loss = kerasx.losses.TripletHardLoss(margin=2.0)
         >>> float(loss([0, 0, 1], [[0.0], [1.0], [2.5]]))
         1.0
@@ -83,7 +83,7 @@ def triplet_hard_loss(
 ) -> Any:
     """`TripletHardLoss` as a function.
 
-    Example:
+    Examples:
         >>> float(kerasx.losses.triplet_hard_loss([0, 0, 1], [[0.0], [1.0], [2.5]]))
         0.25
 

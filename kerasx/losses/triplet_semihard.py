@@ -16,7 +16,7 @@ class TripletSemiHardLoss(TripletLoss):
     farthest negative. Anchors without a positive or a negative don't count. Sample weights scale
     their anchors' hinges.
 
-    Example:
+    Examples:
         >>> loss = kerasx.losses.TripletSemiHardLoss(margin=2.0)
         >>> float(loss([0, 0, 1], [[0.0], [1.0], [2.5]]))
         1.0
@@ -60,7 +60,7 @@ def triplet_semihard_loss(
 ) -> Any:
     """`TripletSemiHardLoss` as a function.
 
-    Example:
+    Examples:
         >>> float(kerasx.losses.triplet_semihard_loss([0, 0, 1], [[0.0], [1.0], [2.5]]))
         0.25
 

@@ -20,7 +20,7 @@ def retrieval_scores(
 
     A row whose class has no other row is no query, but can be found by mistake.
 
-    Example:
+    Examples:
         >>> kerasx.metrics.retrieval_scores([[0.0], [1.0], [1.5], [4.0]], list("aabb"), k=(1, 2))
         {'recall_at_1': 0.5, 'recall_at_2': 0.75, 'map_at_r': 0.5, 'r_precision': 0.5}
 

@@ -243,7 +243,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
             _optimizers.retrace(self)
             self._kerasx.trainable = None
         if (self.train_function if phase.training else self.test_function) is None:
-            generators = _generators.capture()
+            generators = _generators.capture_torch()
             phase.batch = first_batch()
             if not phase.training:
                 # PyTorch draws for each iterator, and a resumed run first validates elsewhere.

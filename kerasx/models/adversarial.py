@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from kerasx._messages import check_int
+from kerasx.models import _backend
 from kerasx.models.step_model import StepModel
 
 
@@ -17,7 +18,7 @@ class Adversarial(StepModel):
     non-saturating loss (Goodfellow et al. 2014). Sample weights count for the real rows. Calling
     the model calls the generator.
 
-    Example:
+    Examples:
         >>> generator, discriminator = keras.layers.Dense(4), keras.layers.Dense(1)
         >>> gan = kerasx.models.Adversarial(generator, discriminator, latent_dim=2)
         >>> gan.compile({"generator": "adam", "discriminator": "adam"})
@@ -100,7 +101,11 @@ class Adversarial(StepModel):
         return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
 
     def _generate(self, real: Any, training: bool) -> Any:
-        noise = keras.random.normal((ops.shape(real)[0], self.latent_dim), seed=self.seed_generator)
+        # Replicas have the same seed, and each needs noise of its own.
+        rows, replicas = ops.shape(real)[0], _backend.replicas()
+        noise = keras.random.normal((replicas * rows, self.latent_dim), seed=self.seed_generator)
+        if replicas > 1:
+            noise = ops.reshape(noise, (replicas, rows, self.latent_dim))[_backend.replica()]
         return self.generator(noise, training=training)
 
     def _discriminator_loss(

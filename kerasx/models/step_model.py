@@ -22,7 +22,7 @@ class StepModel(PortableTrainer):
     unscaled losses and gradients. The scalars that it returns are logged as means over the epoch,
     and `loss` is the sum of all that it minimized. `call` and `test_step` are optional.
 
-    Example:
+    Examples:
         >>> class Autoencoder(kerasx.models.StepModel):
         ...     def __init__(self):
         ...         super().__init__()

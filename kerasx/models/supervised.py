@@ -24,7 +24,7 @@ class Supervised(StepModel):
     labels and of predictions. A dict gives a loss for each output, as in Keras. Loss scaling is
     that of `StepModel`.
 
-    Example:
+    Examples:
         >>> network = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
         >>> trainer = kerasx.models.Supervised(network)
         >>> trainer.compile("adam", loss=["mse", "mae"], loss_weights=[1.0, 0.5])

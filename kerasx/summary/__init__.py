@@ -17,7 +17,7 @@ __all__ = ["histogram", "image", "scalar"]
 def scalar(name: str, value: Any) -> None:
     """Logs a number.
 
-    Example:
+    Examples:
         >>> class Watched(keras.layers.ReLU):
         ...     def call(self, inputs):
         ...         kerasx.summary.scalar("dead units", keras.ops.mean(inputs < 0))
@@ -35,7 +35,7 @@ def scalar(name: str, value: Any) -> None:
 def histogram(name: str, values: Any, buckets: int = 30) -> None:
     """Logs how some values are distributed. Those that aren't finite are left out.
 
-    Example:
+    Examples:
         >>> kerasx.summary.histogram("kernel", model.layers[0].kernel)
 
     Args:
@@ -50,7 +50,7 @@ def histogram(name: str, values: Any, buckets: int = 30) -> None:
 def image(name: str, images: Any, max_outputs: int = 3) -> None:
     """Logs the first images of a batch.
 
-    Example:
+    Examples:
         >>> kerasx.summary.image("noise", np.random.rand(8, 28, 28, 1))
 
     Args:

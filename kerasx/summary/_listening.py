@@ -24,10 +24,8 @@ def report(series: Series, value: Any) -> None:
     if _step:
         _step(series, value)
     elif _callbacks and not compat.is_in_model_call():
-        newest, _ = next(reversed(_callbacks.values()))
-        for listener, (audience, warned) in _callbacks.items():
-            if audience != newest:
-                continue
+        for listener in filter(is_in_audience, _callbacks):
+            _, warned = _callbacks[listener]
             if not _is_symbolic(value):
                 listener(series, to_numpy(value))
             elif series.tag not in warned:
@@ -56,6 +54,10 @@ def between_steps(listener: Listener, audience: int) -> Iterator[None]:
         yield
     finally:
         _callbacks.pop(listener, None)
+
+
+def is_in_audience(listener: Listener) -> bool:
+    return listener in _callbacks and _callbacks[listener][0] == [*_callbacks.values()][-1][0]
 
 
 def to_numpy(value: Any) -> np.ndarray:

@@ -34,7 +34,11 @@ class Log:
         self._has_caught = False
 
     def catch_native(self) -> None:
-        """Takes callbacks' calls of `tf.summary` too."""
+        """Takes callbacks' calls of `tf.summary` too, unless those have a writer already."""
+        import tensorflow as tf
+
+        if tf.summary.should_record_summaries():
+            return
         self._catcher = Catcher()
         self._stack.enter_context(self._catcher.as_default(self._hear_native))
 
@@ -102,8 +106,9 @@ class Log:
         import tensorflow as tf
 
         # A trace would hold on to the scratch file.
-        self._has_caught |= tf.executing_eagerly()
-        return tf.executing_eagerly()
+        is_heard = tf.executing_eagerly() and _listening.is_in_audience(self._hear)
+        self._has_caught |= is_heard
+        return is_heard
 
     def _take_caught(self) -> None:
         if self._has_caught:

@@ -32,7 +32,7 @@ class Resumable(_tuner_compat.Seams):
     The search then ends with the trials, scores and best model of one that was never stopped.
     List it before the tuner among the bases. Its arguments are the tuner's.
 
-    Example:
+    Examples:
         >>> import keras_tuner
         >>> class MyTuner(kerasx.tuning.Resumable, keras_tuner.Tuner):
         ...     save_every_seconds = 60

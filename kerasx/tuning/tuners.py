@@ -8,7 +8,7 @@ from kerasx.tuning.resumable import Resumable
 class RandomSearch(Resumable, keras_tuner.RandomSearch):
     """`keras_tuner.RandomSearch`, made `Resumable`.
 
-    Example:
+    Examples:
         >>> tuner = kerasx.tuning.RandomSearch(build, "loss", max_trials=1, project_name="random")
         >>> tuner.search(x, y, epochs=2, verbose=0)
         >>> [best] = tuner.get_best_models()
@@ -18,7 +18,7 @@ class RandomSearch(Resumable, keras_tuner.RandomSearch):
 class GridSearch(Resumable, keras_tuner.GridSearch):
     """`keras_tuner.GridSearch`, made `Resumable`.
 
-    Example:
+    Examples:
         >>> tuner = kerasx.tuning.GridSearch(build, "loss", project_name="grid")
     """
 
@@ -26,7 +26,7 @@ class GridSearch(Resumable, keras_tuner.GridSearch):
 class BayesianOptimization(Resumable, keras_tuner.BayesianOptimization):
     """`keras_tuner.BayesianOptimization`, made `Resumable`. It needs scikit-learn.
 
-    Example:
+    Examples:
         >>> tuner = kerasx.tuning.BayesianOptimization(build, "loss", project_name="bayesian")
     """
 
@@ -36,6 +36,6 @@ class Hyperband(Resumable, keras_tuner.Hyperband):
 
     A promoted trial goes on from the whole last state of its parent, and so equals one long run.
 
-    Example:
+    Examples:
         >>> tuner = kerasx.tuning.Hyperband(build, "loss", max_epochs=9, project_name="hyperband")
     """

@@ -167,8 +167,13 @@ def uninterrupted(rank):
             shares.append([keras.tree.flatten(each)[0].ravel().tolist() for each in seen[-4:]])
         with pytest.raises(ValueError, match=r"the 2 devices.*batches of 3 rows"):
             model.predict(Batches(rows, batch_size=3))
+        model, batch_losses = two_terms(), []
+        watch = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: batch_losses.append(logs["loss"])
+        )
+        model.fit(Batches(X[:8], TARGETS[:8], batch_size=4), callbacks=[watch], verbose=0)
         whole = [outcome(everything(f"whole{n}", is_wrapped=n)) for n in (0, 1)]
-        return shares, losses_and_weights(), whole
+        return shares, losses_and_weights(), whole, batch_losses
 
 
 def interrupted(rank, number=None, batch=None):

@@ -14,7 +14,7 @@ from kerasx.data._share import Share
 from kerasx.distribute import scope
 from tests.distribute import runs
 from tests.events import all_steps, curves, everything
-from tests.support import exit_code_of, in_process, names_in, only_on, start_process
+from tests.support import ROOT, exit_code_of, in_process, names_in, only_on, start_process
 
 
 def start_pair(action, *arguments):
@@ -60,6 +60,7 @@ def test_two_processes():
     assert sorted(np.concatenate([*rows, *other_rows])) == list(range(14))
     for own, other in zip(classes, other_classes, strict=True):
         assert own[0] // 2 == own[1] // 2 != other[0] // 2 == other[1] // 2
+    assert first[3] == second[3], "or a callback might stop only one of them"
     runs.assert_close(first[1], runs.losses_and_weights())
     np.testing.assert_equal(first[1][:4], second[1][:4])
 

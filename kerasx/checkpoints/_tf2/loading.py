@@ -21,7 +21,7 @@ from kerasx.checkpoints._tf2.pairing import Pairing, pair
 class LoadReport:
     """What `load_tf_weights` has done.
 
-    Example:
+    Examples:
         >>> kerasx.checkpoints.load_tf_weights(old_model, "tf2/epochs").skipped
         []
 
@@ -62,7 +62,7 @@ def load_tf_weights(
     It loads every weight, or none and raises. A compiled model also gets the state of its Adam,
     SGD or RMSprop, with the learning rate.
 
-    Example:
+    Examples:
         >>> kerasx.checkpoints.load_tf_weights(old_model, "tf2/epochs").path.name
         'cp-010.ckpt'
 

@@ -4,7 +4,7 @@
 - `rehearse(model, step, batch)`: runs `step` once, for its Python side only.
 - `differentiate(objective, variables)`: the gradients of `objective()[0]`, and `objective()[1]`.
 - `apply(optimizer, gradients, variables)`, for gradients that are already reduced.
-- `replicas()`, `sum_over_replicas(gradients)` and `dense(gradient)`.
+- `replicas()`, this one's number `replica()`, `sum_over_replicas(gradients)` and `dense(gradient)`.
 """
 
 import importlib

@@ -94,6 +94,10 @@ def replicas() -> int:
     return 1  # A step sees the global batch, however it is sharded.
 
 
+def replica() -> Any:
+    return 0
+
+
 def sum_over_replicas(gradients: list[Any]) -> list[Any]:
     return gradients
 

@@ -43,6 +43,11 @@ def replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def replica() -> Any:
+    context = tf.distribute.get_replica_context()
+    return context.replica_id_in_sync_group if context else 0
+
+
 def sum_over_replicas(gradients: list[Any]) -> list[Any]:
     present = [each for each in gradients if each is not None]
     sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))

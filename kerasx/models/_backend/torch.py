@@ -4,18 +4,21 @@ from typing import Any
 import keras
 import torch
 
-from kerasx import _generators
+from kerasx import _generators, _processes
 
 Step = Callable[[Any], dict[str, Any]]
 
 
 def native_step(model: keras.Model, step: Step, training: bool) -> Step:
-    return step
+    if replicas() == 1:
+        return step
+    # Keras sums the metrics over the processes, so that callbacks decide alike in all.
+    return lambda data: {**step(data), **model.get_metrics_result()}
 
 
 def rehearse(model: keras.Model, step: Step, batch: Any) -> None:
     # Dropout draws from the global generator, and wrapped modules keep their own statistics.
-    generators = _generators.capture()
+    generators = _generators.capture_torch()
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         with keras.StatelessScope():
@@ -44,7 +47,11 @@ def apply(
 
 
 def replicas() -> int:
-    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    return _processes.count()
+
+
+def replica() -> Any:
+    return _processes.rank()
 
 
 def sum_over_replicas(gradients: list[Any]) -> list[Any]:

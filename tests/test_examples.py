@@ -1,0 +1,118 @@
+"""Each example's quick run, killed after its first save and run again."""
+
+import importlib
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import keras
+import pytest
+
+from kerasx.checkpoints import _format
+from tests.support import ROOT, in_process, kill
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(script, *arguments, killed=False):
+    write_state = _format.write_state
+    if killed:
+        _format.write_state = lambda *given: (write_state(*given), kill())
+    sys.path.insert(0, str(EXAMPLES))
+    sys.argv = [script, "--quick", "--output", "my runs", *arguments]
+    with Path("printed").open("w", encoding="utf-8") as sys.stdout:
+        runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
+    sys.stdout = sys.__stdout__
+
+
+def kill_and_resume(*command):
+    assert in_process(run, *command, killed=True) == -signal.SIGKILL
+    assert in_process(run, *command) == 0
+    assert "Resuming from" in Path("printed").read_text("utf-8")
+
+
+def files(pattern):
+    return sorted(path.name for path in Path("my runs").glob(pattern))
+
+
+@pytest.mark.slow
+def test_resumable_classifier():
+    kill_and_resume("resumable_classifier")
+    model = keras.models.model_from_json(Path("my runs/architecture.json").read_text())
+    model.load_weights("my runs/model.weights.h5")
+    assert files("model.keras") and files("result.png")
+
+
+@pytest.mark.slow
+def test_mixed_precision_detector():
+    kill_and_resume("mixed_precision_detector", "--precision", "mixed_float16", "--keep", "2")
+    assert files("checkpoints/epoch-*") == ["epoch-0001-step-00000008", "epoch-0002-step-00000012"]
+    assert files("models/*.keras") == ["epoch-002.keras"] and files("result.png")
+
+
+@pytest.mark.slow
+def test_image_reconstruction():
+    kill_and_resume("image_reconstruction", "--note", "first")
+    assert files("camera/*_first/cp-0*") == ["cp-005.weights.h5", "cp-010.weights.h5"]
+    assert files("camera/*/arguments.json") and files("camera/*/result.png")
+
+
+@pytest.mark.slow
+def test_monitored_classifier():
+    kill_and_resume("monitored_classifier")
+    assert len(files("best_*.weights.h5")) == 2 and files("result.png")
+
+
+@pytest.mark.slow
+def test_glyph_triplets():
+    assert in_process(run, "glyph_triplets", "--mode", "classifier") == 0
+    kill_and_resume("glyph_triplets", "--mode", "triplet")
+    assert len(files("triplet/encoder*.weights.h5")) == 4 and len(files("*/result.png")) == 2
+
+
+@pytest.mark.slow
+def test_tune():
+    assert in_process(run, "tune") == 0
+    assert Path("printed").read_text("utf-8").count("Score: 0.") == 2
+
+
+@pytest.fixture
+def read_settings(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def read(text, encoding="utf-8"):
+        Path("settings.ini").write_bytes(text.encode(encoding))
+        return importlib.import_module("glyph_settings").read(Path("settings.ini"))
+
+    return read
+
+
+INI = (EXAMPLES / "glyph_triplets.ini").read_text("utf-8")
+
+
+def test_the_ini_file_reads_the_same_however_it_is_saved(read_settings):
+    clean = read_settings(INI)
+    assert clean["triplet"]["frozen"] == ["conv1$", "norm1$"]
+    messy = INI.replace("norm1$", "norm1$ , ").replace("\nmargin =", "\n  margin\t=  ")
+    assert read_settings("\ufeff" + messy.replace("\n", " \r\n")) == clean
+    braces = read_settings(INI.replace("conv1$", r"conv\d{1,2}"))
+    assert braces["triplet"]["frozen"][0] == r"conv\d{1,2}"
+    with pytest.raises(ValueError, match="UTF-8"):
+        read_settings(INI, "utf-16")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("margin = ", "margin = x", r"\[triplet\] margin must be a number above 0.*'x0"),
+        ("cycles = ", "cycles = -", r"\[triplet\] cycles must be a whole number"),
+        ("conv1$", "conv(", r"\[triplet\] frozen must be a regex"),
+        ("max_step", "max_steps", r"\[classifier\] max_steps is no setting"),
+        ("batch_size", "# batch_size", r"\[classifier\] batch_size is missing"),
+        ("boundaries = ", "boundaries = 1, ", r"\[classifier\] boundaries must rise"),
+    ],
+)
+def test_a_bad_value_names_its_section_and_key(read_settings, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read_settings(INI.replace(old, new, 1))
