@@ -7,11 +7,14 @@ ADDONS_BASE_PYTHON ?= python3.11
 
 SITE ?= site
 
+# Compiling all that is installed takes minutes, so Python is left to cache what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 ADDONS := $(VENV)/addons
-PYTEST := $(BIN)/python -m pytest -q --numprocesses=2
+PYTEST := $(BIN)/python -m pytest -q --numprocesses=2 --dist=worksteal
 
-.PHONY: demo test test-all lint docs addons-fixture tf2-fixture benchmarks
+.PHONY: demo test test-ci test-all lint docs addons-fixture tf2-fixture benchmarks
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -19,10 +22,12 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
 
-test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/python
-test-all: test $(VENV)/.backends $(ADDONS)/.installed
-	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
-	KERAS_BACKEND=jax $(PYTEST)
+test-ci test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/python
+test-ci: MARKED = not exhaustive
+test-all: MARKED = exhaustive or not exhaustive
+test-ci test-all: test $(VENV)/.backends $(ADDONS)/.installed
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "slow and ($(MARKED))"
+	KERAS_BACKEND=jax $(PYTEST) -m "$(MARKED)"
 	KERAS_BACKEND=torch $(PYTEST)
 
 lint: $(VENV)/.dev
@@ -51,14 +56,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 $(VENV)/.backends: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,jax,torch]" "$(TORCH)" pytorch-metric-learning
-	touch $@
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev,jax,torch]" "$(TORCH)" pytorch-metric-learning
+	touch $@ $(VENV)/.dev
 
 $(ADDONS)/.installed: | $(BIN)/python
 	$(ADDONS_BASE_PYTHON) -m venv $(ADDONS)
-	$(ADDONS)/bin/python -m pip install --quiet tensorflow==2.15.1 tensorflow-addons==0.23.0
+	$(ADDONS)/bin/python -m pip install --quiet --no-compile tensorflow==2.15.1 tensorflow-addons==0.23.0
 	touch $@

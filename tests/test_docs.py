@@ -35,6 +35,7 @@ def public_names(module=kerasx):
 
 
 @pytest.mark.parametrize("page", filter(code_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.exhaustive
 def test_page(page):
     namespace = {"__name__": page.stem}
     try:

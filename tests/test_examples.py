@@ -37,6 +37,7 @@ def files(pattern):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_resumable_classifier():
     kill_and_resume("resumable_classifier")
     model = keras.models.model_from_json(Path("my runs/architecture.json").read_text())
@@ -45,6 +46,7 @@ def test_resumable_classifier():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_mixed_precision_detector():
     kill_and_resume("mixed_precision_detector", "--precision", "mixed_float16", "--keep", "2")
     assert files("checkpoints/epoch-*") == ["epoch-0001-step-00000008", "epoch-0002-step-00000012"]
@@ -52,6 +54,7 @@ def test_mixed_precision_detector():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_image_reconstruction():
     kill_and_resume("image_reconstruction", "--note", "first")
     assert files("camera/*_first/cp-0*") == ["cp-005.weights.h5", "cp-010.weights.h5"]
@@ -59,12 +62,14 @@ def test_image_reconstruction():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_monitored_classifier():
     kill_and_resume("monitored_classifier")
     assert len(files("best_*.weights.h5")) == 2 and files("result.png")
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_glyph_triplets():
     assert in_process(run, "glyph_triplets", "--mode", "classifier") == 0
     kill_and_resume("glyph_triplets", "--mode", "triplet")
@@ -72,6 +77,7 @@ def test_glyph_triplets():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tune():
     assert in_process(run, "tune") == 0
     assert Path("printed").read_text("utf-8").count("Score: 0.") == 2

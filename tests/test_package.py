@@ -48,6 +48,7 @@ def test_importing_adds_no_backend_to_those_that_keras_loads():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_quickstart_goes_on_from_a_kill_when_installed_from_a_wheel(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", ROOT]
     subprocess.run(install, check=True, capture_output=True)

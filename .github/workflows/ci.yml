@@ -24,4 +24,4 @@ jobs:
           python-version: |
             3.11
             ${{ matrix.python }}
-      - run: .ci/run
+      - run: .ci/run test-all

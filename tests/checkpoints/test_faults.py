@@ -198,6 +198,7 @@ def test_a_kill_at_each_stage_of_a_commit_loses_nothing(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_hundred_kills_at_random_moments_lose_nothing(tmp_path):
     rng, steps, epochs = random.Random(0), [], 60
     children.small_run("run", epochs=1)

@@ -61,6 +61,7 @@ def test_configs_values_and_gradients_are_those_of_addons():
 
 @pytest.mark.slow
 @pytest.mark.skipif("ADDONS_PYTHON" not in os.environ, reason="`make test-all` sets addons up")
+@pytest.mark.exhaustive
 def test_live_against_addons(tmp_path):
     script = Path(__file__).with_name("addons_reference.py")
     subprocess.run([os.environ["ADDONS_PYTHON"], script, tmp_path, "1"], check=True)
