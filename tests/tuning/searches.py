@@ -7,6 +7,7 @@ import keras
 import keras_tuner
 
 import kerasx
+from kerasx.checkpoints._writer import Writer
 from tests.support import VALIDATION, X, Y, batches, kill
 
 
@@ -29,6 +30,7 @@ class Tally(keras.callbacks.Callback):
             with self.path.open("a") as file:
                 file.write(".")
             if epochs_begun(self.path.stem) in self.at:
+                Writer.settle()  # Or the epoch before might be lost too.
                 self.action()
 
 
