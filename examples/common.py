@@ -13,9 +13,14 @@ Rows = tuple[np.ndarray, np.ndarray]
 
 def command_line(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--output", type=Path, default=Path("runs", name), metavar="DIR")
+    parser.add_argument("--output", type=_folder, default=f"runs/{name}", metavar="DIR")
     parser.add_argument("--quick", action="store_true", help="a run of a few seconds")
     return parser
+
+
+def _folder(text: str) -> Path:
+    Path(text).mkdir(parents=True, exist_ok=True)
+    return Path(text)
 
 
 def positive(text: str) -> int:

@@ -41,7 +41,7 @@ def _loss(text: str) -> str:
 def _list_of(parse: Parser) -> Parser:
     def parse_list(text: str) -> list[Any]:
         items = re.split(r"[,\n](?!\d*})", text)  # Not at the comma of a regex's `{1,3}`.
-        return [parse(item.strip()) for item in items if item.strip()]
+        return [parse(item.strip().strip("\"'")) for item in items if item.strip()]
 
     return parse_list
 
@@ -87,7 +87,7 @@ def read(path: Path) -> Settings:
         for section, keys in _KEYS.items()
     }
     rates, boundaries = (settings["classifier"][key] for key in ("learning_rates", "boundaries"))
-    if len(rates) != len(boundaries) + 1 or boundaries != sorted(boundaries):
+    if len(rates) != len(boundaries) + 1 or boundaries != sorted(set(boundaries)):
         raise ValueError(
             f"[classifier] boundaries must rise, and be one fewer than the {len(rates)} "
             f"learning_rates, not {boundaries}"

@@ -146,6 +146,8 @@ def main() -> None:
             )
         except ValueError as error:
             parser.error(f"{arguments.config}: [triplet] frozen: {error}")
+        if not encoder.trainable_weights:
+            parser.error(f"{arguments.config}: [triplet] frozen leaves nothing to train")
         train_encoder(encoder, as_rows(images[seen]), settings[mode], output / mode)
     show_lookalikes(encoder, [letters[n] for n in unseen], images[unseen], output / mode)
 

@@ -1,6 +1,6 @@
 """Learns a sensor that takes few measurements of a photograph, and a network that restores it.
 
-With no other argument, it goes on with the group's last run of that note, if there is one.
+It goes on with the group's run of the same note, if there is one.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import kerasx
 import common
 
 PATCH = 32
+RECORD = "arguments.json"
 
 
 class Sensor(keras.Layer):
@@ -60,6 +61,7 @@ class Camera(kerasx.models.StepModel):
         def error() -> Any:
             return ops.mean(ops.square(self(images, training=True) - images))
 
+        # They take turns, so the logged `loss` is the sum of two errors.
         self.minimize(error, self.sensor, optimizer="sensor")
         return {"error": self.minimize(error, self.restorer, optimizer="restorer")}
 
@@ -73,13 +75,10 @@ def patches(count: int, columns: slice, seed: int) -> np.ndarray:
 
 
 def run_folder(arguments: argparse.Namespace) -> Path:
-    group, ending = arguments.output / arguments.group, f"_{arguments.note}"
-    if arguments.resume:
-        return arguments.resume
-    earlier = sorted(each for each in group.glob("*") if each.name.endswith(ending))
-    if earlier and not (arguments.new or arguments.start_from):
-        return earlier[-1]
-    return group / (time.strftime("%Y%m%d-%H%M%S") + ending)
+    """That of the group's run with this note, or a new one."""
+    group = arguments.output / arguments.group
+    earlier = [each for each in group.glob("*") if each.name.partition("_")[2] == arguments.note]
+    return max(earlier, default=group / f"{time.strftime('%Y%m%d-%H%M%S')}_{arguments.note}")
 
 
 def main() -> None:
@@ -91,22 +90,29 @@ def main() -> None:
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--resume", type=Path, metavar="RUN", help="go on with this run")
     start.add_argument("--start-from", type=Path, metavar="RUN", help="a new run from its weights")
-    start.add_argument("--new", action="store_true", help="a new run")
     arguments = parser.parse_args()
-    if (given := arguments.resume or arguments.start_from) and not kerasx.checkpoints.latest(given):
-        parser.error(f"{given} holds no run")
-    folder, quick = run_folder(arguments), arguments.quick
+    given = arguments.resume or arguments.start_from
+    if given and not (given / RECORD).is_file():
+        parser.error(f"{given} is not a run's folder: it has no {RECORD}")
+    folder = arguments.resume or run_folder(arguments)
+    folder.mkdir(parents=True, exist_ok=True)
+    # A run keeps the arguments that it began with, unless they are given anew.
+    record = folder / RECORD
+    saved = json.loads(record.read_bytes()) if record.exists() else {}
+    if saved and arguments.start_from and saved["start_from"] != str(arguments.start_from):
+        parser.error(f"{folder} began otherwise. Give the new run a --note of its own")
+    for name in ("epochs", "summary_every", "quick", "start_from"):
+        setattr(arguments, name, getattr(arguments, name) or saved.get(name))
+    record.write_text(json.dumps(vars(arguments), default=str, indent=2), encoding="utf-8")
+    quick = arguments.quick
 
     keras.utils.set_random_seed(0)
     scenes, unseen = patches(64 if quick else 2048, slice(480), 0), patches(64, slice(480, None), 1)
     model = Camera()
     model(scenes[:1])
-    if arguments.start_from:
+    if arguments.start_from and not kerasx.checkpoints.latest(folder):
         kerasx.checkpoints.restore(model, arguments.start_from, weights_only=True)
     model.compile({"sensor": keras.optimizers.Adam(5e-4), "restorer": keras.optimizers.Adam(2e-3)})
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (record := folder / "arguments.json").exists():
-        record.write_text(json.dumps(vars(arguments), default=str, indent=2), encoding="utf-8")
     data = kerasx.data.Batches(scenes, batch_size=32, seed=0)
     callbacks = [
         kerasx.callbacks.TensorBoard(

@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--save-every", type=common.positive, metavar="STEPS")
     parser.add_argument("--keep", type=common.positive, default=3, metavar="CHECKPOINTS")
     parser.add_argument("--export-every", type=common.positive, metavar="EPOCHS")
-    parser.add_argument("--overwrite", action="store_true", help="delete the run that is there")
+    parser.add_argument("--overwrite", action="store_true", help="delete the run's checkpoints")
     arguments = parser.parse_args()
     output, quick = arguments.output, arguments.quick
     steps = arguments.steps or (12 if quick else 3000)

@@ -33,8 +33,8 @@ def main() -> None:
         keras.optimizers.Adam(5e-3), "sparse_categorical_crossentropy", metrics=["accuracy"]
     )
 
-    # As in Keras, braces in a `filepath` are placeholders unless they are doubled.
-    best = str(arguments.output / "best.keras").replace("{", "{{").replace("}", "}}")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    best = arguments.output / "best.keras"
     data = kerasx.data.Batches(x, y, batch_size=32, seed=0)
     save = kerasx.callbacks.ModelCheckpoint(best, save_best_only=True, track=[data])
     history = model.fit(

@@ -69,11 +69,11 @@ def main() -> None:
     model.save(output / "model.keras")
     model.save_weights(output / "model.weights.h5")
     (output / "architecture.json").write_text(model.to_json(), encoding="utf-8")
-    curves = {}
-    for name in sorted({"accuracy", "val_accuracy", "val_top_3"} & set(history)):
-        every = arguments.validate_every if name.startswith("val_") else 1
-        curves[name] = [every * (n + 1) for n in range(len(history[name]))], history[name]
-    headline = f"Top-1 accuracy {scores['accuracy']:.1%}, top-3 {scores['top_3']:.1%}"
+    curves = {
+        name: (list(range(1, len(history[name]) + 1)), history[name])
+        for name in ("accuracy", "top_3")
+    }
+    headline = f"Validation: top-1 accuracy {scores['accuracy']:.1%}, top-3 {scores['top_3']:.1%}"
     common.save_result(common.picture_of_curves(curves, "epoch"), output, headline)
 
 

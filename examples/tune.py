@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a search of a few seconds")
     arguments = parser.parse_args()
     output = arguments.output
+    output.mkdir(parents=True, exist_ok=True)
 
     keras.utils.set_random_seed(0)
     x, y = sklearn.datasets.load_digits(return_X_y=True)

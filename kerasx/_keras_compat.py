@@ -37,6 +37,7 @@ undivided: Callable[[Any], Any] = loss_module.unscale_loss_for_distribution
 is_inferring_shapes: Callable[[], bool] = symbolic_scope.in_symbolic_scope
 current_scope: Callable[[], keras.StatelessScope] = stateless_scope.get_stateless_scope
 
+ALL_SLOTS = "_variables"  # The list in which an optimizer has all its variables.
 SWAP_EMA_STATE = "_ema_weights_in_model"
 
 

@@ -64,7 +64,7 @@ def optimizer_variable_places(
     slot_labels = {}
     for attribute, slots in vars(optimizer).items():
         # Keras keeps each kind of slot in a list that runs parallel to the variables.
-        if isinstance(slots, list) and len(slots) == len(targets) and attribute != "_variables":
+        if isinstance(slots, list) and len(slots) == len(targets) and attribute != compat.ALL_SLOTS:
             for slot, target in zip(slots, targets, strict=True):
                 if isinstance(slot, keras.Variable) and id(target) in place_of:
                     prefix = target.path.replace("/", "_") + "_"

@@ -9,7 +9,7 @@ from pathlib import Path
 import keras
 import pytest
 
-from kerasx.checkpoints import _format
+from kerasx.checkpoints import _format, latest
 from tests.support import ROOT, in_process, kill
 
 EXAMPLES = ROOT / "examples"
@@ -20,7 +20,7 @@ def run(script, *arguments, killed=False):
     if killed:
         _format.write_state = lambda *given: (write_state(*given), kill())
     sys.path.insert(0, str(EXAMPLES))
-    sys.argv = [script, "--quick", "--output", "my runs", *arguments]
+    sys.argv = [script, "--quick", "--output", "my {runs}", *arguments]
     with Path("printed").open("w", encoding="utf-8") as sys.stdout:
         runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
     sys.stdout = sys.__stdout__
@@ -33,15 +33,15 @@ def kill_and_resume(*command):
 
 
 def files(pattern):
-    return sorted(path.name for path in Path("my runs").glob(pattern))
+    return sorted(path.name for path in Path("my {runs}").glob(pattern))
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_resumable_classifier():
     kill_and_resume("resumable_classifier")
-    model = keras.models.model_from_json(Path("my runs/architecture.json").read_text())
-    model.load_weights("my runs/model.weights.h5")
+    model = keras.models.model_from_json(Path("my {runs}/architecture.json").read_text())
+    model.load_weights("my {runs}/model.weights.h5")
     assert files("model.keras") and files("result.png")
 
 
@@ -58,7 +58,11 @@ def test_mixed_precision_detector():
 def test_image_reconstruction():
     kill_and_resume("image_reconstruction", "--note", "first")
     assert files("camera/*_first/cp-0*") == ["cp-005.weights.h5", "cp-010.weights.h5"]
-    assert files("camera/*/arguments.json") and files("camera/*/result.png")
+    [first] = Path("my {runs}/camera").iterdir()
+    assert in_process(run, "image_reconstruction", "--start-from", str(first), "--epochs", "1") == 0
+    errors = [latest(folder).logs["error"] for folder in Path("my {runs}/camera").iterdir()]
+    assert max(errors) < 1.5 * min(errors)
+    assert len(files("camera/*/arguments.json")) == len(files("camera/*/result.png")) == 2
 
 
 @pytest.mark.slow

@@ -12,7 +12,19 @@ from tests.support import BACKEND, ROOT
 
 SOURCES = sorted((ROOT / "kerasx").rglob("*.py"))
 # Top to bottom. Anything else is below these.
-LAYERS = ["tuning", "cycles", "callbacks", "models", "checkpoints"]
+LAYERS = [
+    "tuning",
+    "cycles",
+    "callbacks",
+    "models",
+    "checkpoints",
+    "summary",
+    "freezing",
+    "losses",
+    "metrics",
+    "_fit",
+    "data",
+]
 
 
 def imports_of(path):

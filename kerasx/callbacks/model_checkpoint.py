@@ -39,7 +39,8 @@ class ModelCheckpoint(FitCallback):
     Args:
         filepath: A path that ends in `.keras`, `.weights.h5` or `.h5` gets the files that Keras
             would write, with placeholders such as `{epoch:03d}`, and a folder of states beside
-            them. Any other path is a folder for states only, which is faster.
+            them. Any other path is a folder for states only, which is faster. Braces in the
+            name of a folder that exists are no placeholders.
         monitor: The logged value by which the best is chosen.
         verbose: 1 to announce each save.
         save_best_only: Whether Keras's file is written only for a new best. The state always is.

@@ -18,14 +18,13 @@ class Filepath:
         text = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
         if not isinstance(text, str) or not text:
             raise ValueError(f"`filepath` must be a path. Received: filepath={filepath!r}")
-        if re.match(r"\w{2,}://", text):
-            raise ValueError(
-                "`filepath` must be local or mounted, as saves rely on an atomic rename. "
-                f"Received: filepath={text!r}"
-            )
+        check_local("filepath", text)
         self.text = text
         self.has_keras_files = text.endswith(KERAS_SUFFIXES)
         parts = Path(text).parts
+        # The braces of a folder that is there are part of its name.
+        there = max(count for count in range(len(parts) + 1) if Path(*parts[:count]).is_dir())
+        parts = (*map(escaped, parts[:there]), *parts[there:])
         try:
             fields = [_fields(part) for part in parts]
         except ValueError as error:
@@ -83,6 +82,14 @@ class Filepath:
             if match and path.is_file():
                 found[path] = dict(zip(fields, match.groups(), strict=True))
         return found
+
+
+def check_local(name: str, path: str) -> None:
+    if re.match(r"\w{2,}://", path):
+        raise ValueError(
+            f"`{name}` must be local or mounted, as saves rely on an atomic rename. "
+            f"Received: {name}={path!r}"
+        )
 
 
 def escaped(path: PathLike) -> str:

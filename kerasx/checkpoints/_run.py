@@ -92,7 +92,7 @@ class Run:
         if _processes.is_chief():
             self._clear_folders()
         _processes.wait_for_all()
-        for series in self.series if self.state else ():
+        for series in self.series:
             if self.state and (series.store.folder / self.state.path.name).exists():
                 self._saved[series.store.folder] = self.state.path.name
 

@@ -58,10 +58,10 @@ class Log:
         for summary in [] if clock.batch else self._early:
             self.write(summary)
 
-    def move(self, *, steps_ahead: int = 0, epochs_ahead: int = 0, folder: str = TRAIN) -> None:
+    def move(self, *, steps_ahead: int = 0, epochs_ahead: int = 0) -> None:
         """Says how far the clock must still go before a state has the next events behind it."""
         self._take_caught()
-        clock, self._folder = self._clock, folder
+        clock, self._folder = self._clock, TRAIN
         self._moment = Moment(clock.step + steps_ahead, clock.epoch + epochs_ahead)
         self._step = clock.step
 

@@ -18,6 +18,7 @@ from kerasx import _generators
 from kerasx._messages import warn
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.checkpoints import CheckpointError, _tracking
+from kerasx.checkpoints._filepath import check_local
 from kerasx.checkpoints._lock import Lock
 from kerasx.data._feed import Feed
 from kerasx.tuning import _outputs, _tuner_compat
@@ -51,11 +52,7 @@ class Resumable(_tuner_compat.Seams):
             raise TypeError(f"`Resumable` must come before the tuner in {cls.__name__}'s bases.")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if "://" in str(kwargs.get("directory")):
-            raise ValueError(
-                "`directory` must be local or mounted, as saves rely on an atomic rename. "
-                f"Received: directory={kwargs['directory']!r}"
-            )
+        check_local("directory", str(kwargs.get("directory")))
         if _tuner_compat.is_worker():
             kwargs["overwrite"] = False  # That is for the chief: a restart must not wipe the rest.
         self._checkpoint: TrialCheckpoint | None = None
