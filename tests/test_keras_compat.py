@@ -243,3 +243,18 @@ def test_tensorboard_hands_over_its_views_of_the_weights():
         board.log_weights(epoch)
     kinds = ("histogram", "image")
     assert seen[:2] == [(kind, f"kernel/{kind}", 2) for kind in kinds]
+
+
+def test_validation_is_split_off_the_end_and_bad_data_is_refused():
+    (x, y, _), (x_val, _, weights) = compat.split_for_validation((X, Y, None), 0.25)
+    assert (len(x), len(y), weights) == (27, 27, None)
+    np.testing.assert_array_equal(x_val, X[27:])
+    assert not compat.is_endless(X, Y, None)
+    with pytest.raises(ValueError):
+        compat.is_endless("text", None, None)
+
+
+def test_an_optimizer_lists_all_its_slots():
+    optimizer = keras.optimizers.Adam()
+    optimizer.build(linear().trainable_variables)
+    assert len(vars(optimizer)[compat.ALL_SLOTS]) == 2 + 2 * 2

@@ -78,7 +78,9 @@ class Saver(Hooks):
             self._save()
 
     def _pause(self) -> None:
-        if self._has_begun_step:
+        # A trial is scored on this part of an epoch too, so a restart must come here again.
+        is_just_a_trial = self._fit.trial and len(self._series) == 1
+        if self._has_begun_step and not is_just_a_trial:
             self._agree()
             self._save(everywhere=True)
 

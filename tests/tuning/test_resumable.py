@@ -280,3 +280,15 @@ def test_a_model_that_the_hypermodel_builds_anew_gives_the_best_weights():
         tuner.search(X, Y, validation_data=VALIDATION, verbose=0)
     loss = tuner.get_best_models()[0].evaluate(*VALIDATION, verbose=0)
     assert loss == tuner.oracle.get_best_trials()[0].score
+
+
+def test_an_interruption_while_a_spent_budget_is_scored():
+    def run(folder, *last):
+        tuner = tuner_in(folder, max_trials=1)
+        listed = [callbacks.StopAt(steps=1), *last]
+        tuner.search(X, Y, validation_data=VALIDATION, callbacks=listed, verbose=0)
+        return result_of(tuner)
+
+    with pytest.raises(KeyboardInterrupt):
+        run("parts", keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: interrupt()))
+    assert run("parts") == run("whole")
