@@ -10,10 +10,16 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | keras.Variable) or keras.ops.is_tensor(value)
 
 
+def is_sparse(value: object) -> bool:
+    """Ragged counts too."""
+    return any(hasattr(value, mark) for mark in ("row_splits", "dense_shape", "todense"))
+
+
 def is_dense_rows(value: object) -> bool:
     """Whether it is an array, a table or a tensor that NumPy can take rows from."""
-    is_sparse = any(hasattr(value, mark) for mark in ("row_splits", "dense_shape", "todense"))
-    return hasattr(value, "__array__") and bool(getattr(value, "shape", ())) and not is_sparse
+    return (
+        hasattr(value, "__array__") and bool(getattr(value, "shape", ())) and not is_sparse(value)
+    )
 
 
 def widened(value: Any) -> Any:

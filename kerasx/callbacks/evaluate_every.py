@@ -143,7 +143,7 @@ class EvaluateEvery(FitCallback):
 
 
 class _Relay(keras.callbacks.Callback):
-    """Listed in `evaluate` themselves, the boards would take it for the end of their `fit`."""
+    """Tells the boards of an evaluation, and of the prefix for its tags."""
 
     def __init__(self, boards: list[TensorBoard], prefix: str) -> None:
         super().__init__()

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasx import _arrays
 from kerasx.data._feed import Feed
 from kerasx.data._share import Share
 
@@ -124,7 +125,7 @@ def _convert(name: str, part: Any) -> Any:
         return {key: _convert(f"{name}[{key!r}]", item) for key, item in part.items()}
     if isinstance(part, list | tuple) and _holds_arrays(part):
         return tuple(_convert(f"{name}[{index}]", item) for index, item in enumerate(part))
-    if any(hasattr(part, mark) for mark in ("row_splits", "dense_shape", "todense")):
+    if _arrays.is_sparse(part):
         raise ValueError(
             f"`{name}` must be dense. Give ragged or sparse batches to `kerasx.data.Resumable`. "
             f"Received: {type(part).__name__}"

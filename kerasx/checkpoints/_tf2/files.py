@@ -23,9 +23,13 @@ def prefix_of(path: Path) -> Path | None:
     return next((p for p in (named, path / _IN_SAVED_MODEL) if Path(f"{p}.index").is_file()), None)
 
 
+def reader_of(path: Path) -> Reader:
+    return Reader(prefix_of(path) or path)
+
+
 def is_whole(path: Path) -> bool:
     try:
-        reader = Reader(prefix_of(path) or path)
+        reader = reader_of(path)
         for key in reader.shapes:
             reader.read(key)
     except DamagedError:
@@ -84,7 +88,7 @@ def _counter(paths: list[Path]) -> str | None:
     """What numbers them, if not the epoch: a `CheckpointManager`'s saves, an Estimator's steps."""
     for path in paths if re.search(r"-\d+$", paths[0].name) else ():
         try:
-            keys = [key.partition("/")[0] for key in Reader(prefix_of(path) or path).shapes]
+            keys = [key.partition("/")[0] for key in reader_of(path).shapes]
         except DamagedError:
             continue
         if {"global_step", "estimator_global_step"} & set(keys):

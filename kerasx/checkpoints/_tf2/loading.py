@@ -113,7 +113,7 @@ def load(
         raise CheckpointError(
             f"{network.name} has no weights yet. Build it, or call it on a batch."
         )
-    found = _choose(network, [Reader(prefix) for prefix in _prefixes(path)], key, partial)
+    found = _choose(network, list(map(files.reader_of, _newest(path))), key, partial)
     weights = found.pairing.pairs
     values = [found.reader.read(node.key) for _, node in weights]
     state = optimizers.pair(model, found.root, found.node, weights) if with_optimizer else None
@@ -132,16 +132,16 @@ def load(
 
 def saved_scalar(path: Path, *labels: str) -> float | None:
     """A variable of the checkpoint's optimizer, if it has just one."""
-    reader = Reader(files.prefix_of(path) or path)
+    reader = files.reader_of(path)
     found = [node for node in reader.root().walk(everything=True) if node.is_optimizer]
     nodes = [node for each in found for node in map(each.child, labels) if node and node.key]
     return float(reader.read(nodes[0].key)) if len(nodes) == 1 else None
 
 
-def _prefixes(path: Path) -> list[Path]:
+def _newest(path: Path) -> list[Path]:
     """Several, where a folder's newest epoch has one for each part of a model."""
-    if prefix := files.prefix_of(path):
-        return [prefix]
+    if files.prefix_of(path):
+        return [path]
     if not path.is_dir() or not (found := files.in_folder(path)):
         hint = " Keras opens this format itself, with `model.load_weights`."
         raise CheckpointError(
@@ -150,8 +150,7 @@ def _prefixes(path: Path) -> list[Path]:
         )
     newest = {_numbering.family(each.path.name): each for each in found}.values()
     is_numbered = found[-1].epoch and not (path / files.STATS).exists()
-    wanted = [each for each in newest if not is_numbered or each.epoch == found[-1].epoch]
-    return [files.prefix_of(each.path) or each.path for each in wanted]
+    return [each.path for each in newest if not is_numbered or each.epoch == found[-1].epoch]
 
 
 def _choose(
