@@ -5,8 +5,9 @@ from typing import Any
 
 import keras
 
-from kerasx import _keras_compat as compat
-from kerasx._fit import FitCallback, Logs
+from kerasx import _keras
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._hooks import Logs
 from kerasx._messages import check_int
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.data._cycle_feed import CycleFeed
@@ -83,20 +84,18 @@ class _Cycles(FitCallback):
         super().__init__()
         self._feed, self._epochs_per_cycle = feed, epochs_per_cycle
 
-    def _prepare(self) -> None:
-        self._fit.feed, self._fit.epochs_per_cycle = self._feed, self._epochs_per_cycle
-
-    def _epoch_begin(self, epoch: int) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._cycle = epoch // self._epochs_per_cycle
         if self._feed.position.passes != epoch:
             self._feed.go_to(epoch)
-        self._fit.params["steps"] = self._feed.pass_length(epoch)
+        self.params["steps"] = self._feed.pass_length(epoch)
 
-    def _batch_end(self, logs: Logs) -> None:
-        logs["cycle"] = self._cycle
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self.on_epoch_end(batch, logs)
 
-    def _epoch_end(self, logs: Logs) -> None:
-        logs["cycle"] = self._cycle
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if logs is not None:
+            logs["cycle"] = self._cycle
 
 
 class _Progress(keras.callbacks.ProgbarLogger):
@@ -113,7 +112,7 @@ class _Progress(keras.callbacks.ProgbarLogger):
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         if (cycle := epoch // self._epochs_per_cycle) != self._shown:
             self._shown = cycle
-            compat.print_message(f"Cycle {cycle + 1}/{self._cycles}")
+            _keras.print_message(f"Cycle {cycle + 1}/{self._cycles}")
         self.target = self.params["steps"]
         super().on_epoch_begin(epoch, logs)
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kerasx._messages import check_int, warn
-from kerasx._processes import is_chief
+from kerasx._model._processes import is_chief
 
 __all__ = ["is_chief", "scope"]
 

@@ -1,6 +1,7 @@
 """Small models, data and interruptions that the tests share."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -10,7 +11,11 @@ import keras
 import numpy as np
 import pytest
 
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._hooks import Hooks
 from kerasx.callbacks import ModelCheckpoint
+from kerasx.checkpoints import _phases
+from kerasx.checkpoints._storage import _store
 from kerasx.data import Batches
 
 ROOT = Path(__file__).parent.parent
@@ -82,6 +87,12 @@ def train(model, filepath="run", *, data=None, before=(), after=(), saving=None,
     return model.fit(data, callbacks=[*before, save, *after], **fit_arguments)
 
 
+def restart():
+    """Makes the next `fit` the first of a process."""
+    _phases._visits.clear()
+    _store._horizons.clear()
+
+
 def bits(model):
     variables = model.variables + model.optimizer.variables
     return [keras.ops.convert_to_numpy(variable).tobytes() for variable in variables]
@@ -111,26 +122,38 @@ def kill(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 
-class At(keras.callbacks.Callback):
-    """Acts at the end of this process's nth batch, or of the run's nth epoch."""
+class At(FitCallback):
+    """Acts at the end of this process's nth batch, or of the run's nth epoch.
+
+    Listed after a checkpoint, it acts once that has saved.
+    """
 
     def __init__(self, action=crash, *, batch=None, epoch=None):
         super().__init__()
-        self.action, self.batch, self.epoch, self.batches_seen = action, batch, epoch, 0
+        self.action, self.batch, self.epoch = action, batch, epoch
+        self.count = itertools.count(1).__next__  # No checkpoint sees this.
+
+    def _prepare(self):
+        helper, clock = Hooks(), self._fit.clock
+        helper._after_batch = lambda: self.count() == self.batch and self.action()
+        helper._after_epoch = lambda: clock.epoch == self.epoch and self.action()
+        self._fit.join(helper)
+
+
+class StopsOnce(keras.callbacks.Callback):
+    def __init__(self, batch, epoch):
+        super().__init__()
+        self.batch, self.epoch, self.count = batch, epoch, itertools.count(1).__next__
 
     def on_train_batch_end(self, batch, logs=None):
-        self.batches_seen += 1
-        if self.batches_seen == self.batch:
-            self.action()
+        self.model.stop_training |= self.count() == self.batch
 
     def on_epoch_end(self, epoch, logs=None):
-        if epoch + 1 == self.epoch:
-            self.action()
+        self.model.stop_training |= epoch + 1 == self.epoch
 
 
-def stop_at(**moment):
-    callback = At(lambda: setattr(callback.model, "stop_training", True), **moment)
-    return callback
+def stop_at(batch=None, epoch=None):
+    return StopsOnce(batch, epoch)
 
 
 class Scripted(keras.callbacks.Callback):

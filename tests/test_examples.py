@@ -9,7 +9,8 @@ from pathlib import Path
 import keras
 import pytest
 
-from kerasx.checkpoints import _format, latest
+from kerasx.checkpoints import latest
+from kerasx.checkpoints._storage import _format
 from tests.support import ROOT, in_process, kill
 
 EXAMPLES = ROOT / "examples"

@@ -22,8 +22,11 @@ LAYERS = [
     "freezing",
     "losses",
     "metrics",
-    "_fit",
     "data",
+    "distribute",
+    "_fit",
+    "_model",
+    "_keras",
 ]
 
 
@@ -35,14 +38,14 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_down_and_keras_internals_are_in_one_file():
+def test_imports_point_down_and_keras_internals_are_in_one_package():
     def depth(name):
         return LAYERS.index(name) if name in LAYERS else len(LAYERS)
 
     for path in set(SOURCES) - {ROOT / "kerasx/__init__.py"}:
         layer = path.relative_to(ROOT / "kerasx").parts[0].removesuffix(".py")
         for name in imports_of(path):
-            assert not name.startswith("keras.src") or layer == "_keras_compat"
+            assert not name.startswith("keras.src") or layer == "_keras"
             assert not name.startswith("keras_tuner.src") or path.stem == "_tuner_compat"
             if name.startswith("kerasx."):
                 assert depth(name.split(".")[1]) >= depth(layer), f"{path} imports {name}"

@@ -1,6 +1,6 @@
 import keras
 
-from kerasx import _places
+from kerasx._model import _places
 
 
 def places(model):

@@ -1,166 +1,311 @@
 """Takes a `fit` to where its run left off."""
 
-import functools
-import math
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 
-from kerasx import _executions, _generators, _optimizers
-from kerasx import _keras_compat as compat
-from kerasx._executions import Arguments
-from kerasx._fit import Fit
+from kerasx import _keras
+from kerasx._fit import _executions
+from kerasx._fit._fit import Fit
+from kerasx._fit._watching import Stop
 from kerasx._messages import warn
-from kerasx.checkpoints import _model_state, _tracking
-from kerasx.checkpoints._format import State
+from kerasx._model import _generators, _optimizers
+from kerasx.callbacks._data_resumer import DataResumer
+from kerasx.callbacks.freeze_schedule import FreezeSchedule
+from kerasx.callbacks.stop_at import StopAt
+from kerasx.checkpoints import _origin, _phases, _start
+from kerasx.checkpoints._checkpoint import Checkpoint
+from kerasx.checkpoints._foreign._takeover import Takeover
+from kerasx.checkpoints._phases import Visit
 from kerasx.checkpoints._run import Run
-from kerasx.checkpoints._takeover import Takeover
+from kerasx.checkpoints._start import Start
+from kerasx.checkpoints._state import _data_kinds, _model_state, _sharded, _workers
+from kerasx.checkpoints._state._history import History
+from kerasx.checkpoints._state._snapshot import Snapshot
+from kerasx.checkpoints._storage import _codec
+from kerasx.checkpoints._storage._format import State
+from kerasx.checkpoints._storage._writer import Writer
 from kerasx.data._feed import Feed
 
 
 class Resumer:
     """Restores each thing at the moment after which Keras and its callbacks leave it alone."""
 
-    def __init__(self, fit: Fit, run: Run) -> None:
-        self._fit, self._run, self._model, self._clock = fit, run, fit.model, fit.clock
-        self._feeds = [item for item in run.tracked.values() if isinstance(item, Feed)]
-        self._takeover: Takeover | None = None
-        self._is_live = False
-        self._generators_before_iterator: dict[str, object] = {}
-        self._live_rates = [(rate, rate.numpy()) for rate in _optimizers.learning_rates(fit.model)]
+    def __init__(
+        self, fit: Fit, run: Run, snapshot: Snapshot, tracked: Sequence[Any], own: Sequence[Any]
+    ) -> None:
+        """`tracked` is what the script has listed, and `own` what kerasx always adds to that."""
+        self._fit, self._run, self._snapshot = fit, run, snapshot
+        self._model, self._clock = fit.model, fit.clock
+        self._listed, self._has_track = [*tracked, *own], bool(tracked)
+        self._state: State | None = None
+        self._saved: dict[str, Any] = {}
+        self._leg = _phases.Leg()
+        self._lifted: tuple[Any, dict[str, Any]] | None = None
+        self._is_live = self._reenters = False
 
-    def restore_model(self, live_step: int | None) -> None:
-        """`live_step` is where this model and these callbacks ended their last `fit`."""
-        start = self._run.find_start()
-        if isinstance(start, State):
-            self._is_live = live_step == start.clock.step == self._clock.step
-            self._run.resume(start, self._is_live)
-        elif start:
-            self._takeover = Takeover(self._model, start, self._fit.params["steps"])
-            self._takeover.recover_best(self._run.series)
-        self._fit.starts_new_run = start is None and not self._fit.trial
-        self._run.check_tracked()
-        self._run.claim_folders()
+    # Before the callbacks begin
 
-    def restore_callbacks(self) -> None:
-        """After the tracked callbacks have reset themselves in `on_train_begin`."""
-        run, takeover = self._run, self._takeover
-        run.write_origins(takeover.source if takeover else None)
-        for feed in self._feeds:
-            feed.before_next_epoch = functools.partial(self._feed_opens, feed)
-        if takeover:
-            self._announce(takeover.source.path, takeover.missing)
-            if not takeover.is_loaded:
-                self._fit.before_execution = self._load_takeover
-        elif run.state:
-            missing = run.restore_tracked()
-            if not self._feeds:
-                missing.append("the data's order (the data is not in `track`)")
-            if run.state.content["model"]["backend"] != keras.backend.backend():
-                missing.append("another backend's random numbers")
-            self._announce(run.state.path, missing)
-            if self._clock.batch:
-                self._prepare_partial_epoch(run.state)
+    def find_start(self, is_trial: bool) -> None:
+        """Makes every check that can end the `fit`, and only then claims the folders."""
+        self._is_trial, destinations = is_trial, self._run.destinations
+        self._visit = visit = self._describe_fit()
+        Writer.settle()
+        _sharded.check(self._model, [each.filepath for each in destinations])
+        for each in destinations:
+            each.store.hide_phases_after(None)
+        fields = _workers.from_chief(self._find)
+        foreign = fields["foreign"] and Checkpoint(**fields["foreign"])
+        self._start = start = Start(**{**fields, "foreign": foreign})
+        visit.phase, visit.next_leg = start.phase, start.next_leg
+        visits = (
+            [] if is_trial else _phases.visits_to(start.run, (d.store.folder for d in destinations))
+        )
+        self._last = visits[-1] if visits else None
+        if start.state:
+            self._open(State.open(start.state))
+        self._run.read_records(start, self._state)
+        self._takeover = self._take_over(start.foreign) if start.foreign else None
+        self._snapshot.tracked.check()
+        self._run.claim_folders(start, self._state)
+        visits[:] = [*(each for each in visits if each.phase < visit.phase), visit]
+        self._snapshot.header = {
+            "run": start.run,
+            "phase": start.phase,
+            "signature": [*visit.signature],
+        }
 
-    def enter_first_epoch(self, epoch: int) -> None:
-        self.restore_history()
-        if self._fit.starts_new_run and epoch == 0:
+    def _describe_fit(self) -> Visit:
+        fit = self._fit
+        data = _data_kinds.identity(fit.running) if fit.running else 0
+        limits: list[Any] = [type(each).__name__ for each in fit.callbacks]
+        limits += [(each.steps, each.seconds) for each in fit.find(StopAt)]
+        return Visit.of(self._model, fit.source, data, fit.epochs, limits)
+
+    def _find(self) -> dict[str, Any]:
+        self._run.lock_existing()
+        visit = None if self._is_trial else self._visit
+        return dataclasses.asdict(_start.find(self._run.destinations, visit, not self._fit.running))
+
+    def _open(self, state: State) -> None:
+        self._state, visit, last = state, self._visit, self._last
+        self._saved, self._arrays = _workers.own_part(state.content, state.read_arrays())
+        self._legs = self._decoded("legs") or []
+        self._leg = leg = _phases.leg_of(
+            visit, [each["epochs"] for each in self._legs], state.clock
+        )
+        visit.is_behind = leg.is_passed and "phase" not in state.content
+        if leg.is_new and last and visit.has_model_of(last):
+            self._is_live = last.end_step == state.clock.step == self._clock.step
+        if not self._is_live:
+            _model_state.match(self._model, self._saved["model"], self._arrays, training=True)
+
+    def _take_over(self, source: Checkpoint) -> Takeover:
+        if self._fit.running and not self._model.built:
+            self._build_on_tensorflow()
+        takeover = Takeover(self._model, source, self._fit.steps)
+        takeover.recover_best(self._run.destinations)
+        return takeover
+
+    # After the callbacks have begun
+
+    def restore(self, forces_rate: bool) -> None:
+        fit, start = self._fit, self._start
+        epoch = self._state.clock.epoch if self._state else self._clock.epoch
+        names = self._saved["tracked"] if self._state else None
+        _origin.write(self._run.destinations, start, self._snapshot.tracked, names, epoch)
+        fit.is_finished = start.has_later_phases
+        if self._state:
+            self._resume(self._state, forces_rate)
+        elif self._takeover:
+            fit.start_at_epoch(self._clock.epoch)
+            self._announce(self._takeover.source.path, self._takeover.missing)
+        elif start.has_later_phases:
+            _keras.print_message(f"Passing phase {start.phase + 1}, which has left no state.")
+        elif fit.running and not (start.phase or self._is_trial or self._initial_epoch):
             self._clock.step = 0  # A new folder is a new run.
 
-    def restore_history(self) -> None:
-        """After `History.on_train_begin`, and after the loop has read its first epoch."""
-        compat.start_at_epoch(self._model, None)
-        history = getattr(self._model, "history", None)
-        if self._run.state and history is not None:
-            saved = self._run.history
+    def _resume(self, state: State, forces_rate: bool) -> None:
+        fit, snapshot, saved = self._fit, self._snapshot, self._saved
+        is_fresh = not (self._last and self._visit.goes_on_from(self._last))
+        self._rates = [(each, each.numpy()) for each in _optimizers.learning_rates(self._model)]
+        self._is_edited = is_fresh and snapshot.first_rates != saved["first_rates"]
+        self._is_forced = (
+            self._is_edited and forces_rate and not (fit.is_finished or self._leg.is_passed)
+        )
+        self._clock.move_to(state.clock)
+        self._restore_history(state)
+        # As in Keras, a later `fit` starts its callbacks and its data anew.
+        self._items = list(snapshot.tracked.items.values())
+        if self._leg.is_new:
+            feeds = [each for each in self._items if isinstance(each, Feed) and state.clock.batch]
+            self._items = [*self._listed, *feeds]
+        self._restore_model_and_callbacks()
+        self._compare_rates()
+        fit.is_finished |= self._leg.is_passed
+        is_stopped = not fit.is_finished and self._ask_stopper()
+        fit.is_finished |= is_stopped
+        if self._leg.is_passed or (self._leg.is_new and self._initial_epoch):
+            self._clock.batch = 0
+        goes_on = not fit.is_finished and self._first_epoch < fit.epochs
+        missing = [] if self._leg.is_new else snapshot.tracked.differences(saved["tracked"])
+        missing += self._restore_data(goes_on)
+        if saved["model"]["backend"] != keras.backend.backend():
+            missing.append("another backend's random numbers")
+        snapshot.name_unsaved(unsaved := saved.get("unsaved", []), is_told=True)
+        missing += [] if self._leg.is_new else [f"{name} (it can't be saved)" for name in unsaved]
+        self._restore_generators()
+        self._reenters = bool(self._clock.batch)
+        fit.start_at_epoch(self._first_epoch)
+        self._announce(state.path, missing)
+        self._warn_if_nothing_is_trained(is_stopped)
+
+    def _restore_history(self, state: State) -> None:
+        self._snapshot.history = saved = History(**self._decoded("history"))
+        self._fit.watch.logs = state.describe().logs
+        if not state.clock.batch:
+            saved.append(state.clock.epoch - 1, self._fit.logs)
+        if (history := getattr(self._model, "history", None)) is not None:
             history.epoch = list(saved.epochs)
             history.history = {name: list(column) for name, column in saved.columns.items()}
 
-    def enter_first_step(self) -> None:
-        fit, clock = self._fit, self._clock
-        for feed in self._feeds:
-            feed.before_next_epoch = None
-            if feed is not fit.feed:
-                feed.start_at_whole_pass()
-        reading = fit.feed.reading if fit.feed else None
-        if self._run.state and self._feeds and not reading:
-            warn("`fit` isn't training on the data in `track`, so its order was not restored.")
-        if self._run.state and reading and (clock.batch or not reading.one_pass):
-            # PyTorch draws a number for each iterator, and the saved run opened none here.
-            _generators.restore_torch(self._generators_before_iterator)
-            steps, most = fit.params["steps"], self._model.steps_per_execution
-            if not reading.one_pass and math.ceil((steps - clock.batch) / most) * most < steps:
-                reading.cut_at = steps - clock.batch
+    def _restore_model_and_callbacks(self, skip: type | tuple[()] = ()) -> None:
+        if not self._is_live:
+            is_expected = bool(self._fit.find(FreezeSchedule)) or self._visit.is_behind
+            _model_state.restore(
+                self._model, self._saved["model"], self._arrays, True, not is_expected
+            )
+        for rate, value in self._rates if self._is_live or self._is_forced else ():
+            rate.assign(value)
+        items = [each for each in self._items if not isinstance(each, skip)]
+        self._snapshot.tracked.restore(self._saved["tracked"], self._arrays, items)
+        if self._lifted:
+            vars(self._lifted[0]).update(self._lifted[1])
 
-    def release_feeds(self) -> None:
-        for feed in self._feeds:
-            feed.before_next_epoch = None
-            feed.stop_reading()
+    def _compare_rates(self) -> None:
+        """Tells whoever edits the rate in the script that the edit has no effect."""
+        script, first = self._snapshot.first_rates, self._saved["first_rates"]
+        if self._is_forced:
+            return
+        self._snapshot.first_rates = first
+        now = [float(rate.numpy()) for rate in _optimizers.learning_rates(self._model)]
+        if self._is_edited and script != now and not self._start.has_later_phases:
+            warn(
+                f"The script's learning rate is {script}, but the run began with {first} and goes "
+                f"on with its own, now {now}. `force_learning_rate=True` makes the script's win."
+            )
 
-    def end_without_training(self) -> None:
-        self.restore_history()
-        if self._takeover and not self._takeover.is_loaded:
-            warn(f"The model isn't built, so {self._takeover.source.path} was not loaded.")
+    def _ask_stopper(self) -> bool:
+        """Whether the callback that ended the run would end it again."""
+        tracked, stop = self._snapshot.tracked, self._decoded("stop")
+        if "stop" not in self._saved:  # Formats 1 and 2 know only of `EarlyStopping`.
+            stoppers = (n for n in self._items if isinstance(n, keras.callbacks.EarlyStopping))
+            return any(each.stopped_epoch > 0 for each in stoppers)
+        stopper = stop and tracked.items.get(stop["by"])
+        if not any(each is stopper for each in self._items):
+            return False
+        call = Stop(**stop["call"])
+        is_stopped = call.is_repeated_by(stopper, self._model)
+        lifted = {name: vars(stopper).get(name) for name in call.scalars if not is_stopped}
+        self._lifted = stopper, lifted
+        self._restore_model_and_callbacks()
+        return is_stopped
+
+    def _restore_data(self, goes_on: bool) -> list[str]:
+        snapshot, legs, leg, saved = self._snapshot, self._legs, self._leg, self._decoded("data")
+        is_used = self._last and self._visit.has_source_of(self._last) and not self._is_in_order()
+        self._data = data = DataResumer(self._fit, snapshot, self._saved, bool(is_used))
+        ended = {"epochs": self._saved.get("epochs") or 0, "data": data.in_brief(saved)}
+        snapshot.legs = [*legs, ended] if leg.is_new else legs
+        if leg.is_passed:
+            return data.restore(legs[leg.number]["data"], goes_on) if leg.is_met else []
+        missing = [] if leg.is_new and not self._clock.batch else data.restore(saved, goes_on)
+        return missing + (data.restore_feeds(self._items) if goes_on else [])
+
+    def _is_in_order(self) -> bool:
+        """Whether the last `fit` has left the data where this one first found it."""
+        assert self._last
+        is_later = self._visit.phase > self._last.phase or self._visit.goes_on_from(self._last)
+        return self._last.has_returned and is_later and not self._leg.is_new
+
+    def _restore_generators(self) -> None:
+        if not self._is_live or self._has_track or self._clock.batch:
+            saved = self._decoded("generators")
+            _generators.restore({n: v for n, v in saved.items() if n not in self._data.drawn})
 
     def _announce(self, path: object, missing: list[str]) -> None:
-        clock, epochs = self._clock, self._fit.params["epochs"]
+        clock, phase = self._clock, self._start.phase
+        which = f"phase {phase + 1} " if phase or self._start.has_later_phases else ""
         within = f" and {clock.batch} batches" if clock.batch else ""
         weights = ", with the live weights" if self._is_live else ""
+        done = " That phase is over." if self._start.has_later_phases else ""
         lost = f" Not restored: {', '.join(missing)}." if missing else ""
-        compat.print_message(
-            f"Resuming from {path} after epoch {clock.epoch}{within}, at step {clock.step}"
-            f"{weights}.{lost}"
+        _keras.print_message(
+            f"Resuming {which}from {path} after epoch {clock.epoch}{within}, at step {clock.step}"
+            f"{weights}.{done}{lost}"
         )
-        stopped_early = any(map(_tracking.has_stopped_early, self._run.tracked.values()))
-        compat.start_at_epoch(self._model, epochs if stopped_early else clock.epoch)
-        if self._fit.trial:
+        if self._takeover:
+            self._warn_if_nothing_is_trained(is_stopped=False)
+
+    def _warn_if_nothing_is_trained(self, is_stopped: bool) -> None:
+        done, epochs = self._clock.epoch, self._fit.epochs
+        if self._is_trial:
             return  # A restarted trial passes through its finished fits.
-        if stopped_early:
+        if self._start.has_later_phases:
+            if epochs > (self._saved.get("epochs") or epochs) and not self._leg.is_passed:
+                warn(
+                    f"Phase {self._start.phase + 1} ended after epoch {done}, and a later one has "
+                    f'begun, so `epochs={epochs}` has no effect. `resume="overwrite"` starts '
+                    "afresh."
+                )
+        elif self._start.is_followed:
+            return
+        elif is_stopped:
             warn(
-                f"This run stopped early after epoch {clock.epoch}, so nothing is trained. "
-                "A new phase of training takes a new folder."
+                f"This run stopped early after epoch {done}, and its callback would stop it again, "
+                "so nothing is trained."
             )
-        elif clock.epoch >= epochs:
+        elif self._first_epoch >= epochs:
             warn(
-                f"This run has completed {clock.epoch} epochs, and `epochs={epochs}` is the run's "
-                "total, so nothing is trained. Raise `epochs` to go on; a new phase of training "
-                "takes a new folder."
+                f"This run has completed {done} epochs, and `epochs={epochs}` is the total, so "
+                "nothing is trained. Raise `epochs` to go on. For a new phase of training, call "
+                "`compile` again first."
             )
 
-    def _prepare_partial_epoch(self, state: State) -> None:
-        # Until a tracked feed shows that it is the training data.
-        self._fit.to_skip, self._fit.skipped_logs = self._clock.batch, state.describe().logs
-        self._fit.after_skipping = self._reenter_epoch
-        if keras.backend.backend() == "tensorflow":
-            self._fit.before_execution = self._restore_tensorflow_metrics
+    # Within the first epoch
 
-    def _feed_opens(self, feed: Feed) -> None:
-        fit = self._fit
-        if fit.feed in (None, feed) and fit.is_current:
-            fit.feed = feed
-            if fit.to_skip:
-                fit.count_skipped(fit.to_skip)
-            self._generators_before_iterator = _generators.capture_torch()
+    def enter_first_epoch(self) -> None:
+        """Undoes what an epoch's second `on_epoch_begin` has done, and restores its metrics."""
+        reenters, self._reenters = self._reenters, False
+        if reenters and self._clock.batch:
+            self._restore_model_and_callbacks(skip=Feed)
+            self._data.reenter()
+            is_built = _keras.is_fully_built(self._model)
+            if not (is_built and _model_state.metrics_fit(self._model, self._arrays)):
+                self._build_on_tensorflow()
+            _model_state.restore_metrics(self._model, self._arrays)
+            self._restore_generators()
+        self._arrays = {}
 
-    def _reenter_epoch(self) -> None:
-        """Undoes what the epoch's second `on_epoch_begin`, and any skipped batches, have done."""
-        if self._is_live:
-            compat.sync_state(self._model)
-            for rate, value in self._live_rates:
-                rate.assign(value)
-        else:
-            self._run.restore_model()
-        self._run.restore_tracked(skip=Feed)
-        if keras.backend.backend() != "tensorflow":
-            _model_state.restore_metrics(self._model, self._run.arrays)
-        compat.keep_assignments(self._model)
+    def note_return(self, has_saved: bool) -> None:
+        visit, fit = self._visit, self._fit
+        visit.has_returned, visit.was_cut_short = True, self._clock.epoch < fit.epochs
+        visit.end_step = None if self._leg.is_passed else self._clock.step
+        visit.next_leg += has_saved or self._leg.is_met
 
-    def _restore_tensorflow_metrics(self, arguments: Arguments) -> None:
-        is_built = compat.is_fully_built(self._model)
-        if not (is_built and _model_state.metrics_fit(self._model, self._run.arrays)):
-            _executions.build_on_tensorflow(self._model, arguments)
-        _model_state.restore_metrics(self._model, self._run.arrays)
+    @property
+    def _initial_epoch(self) -> int:
+        return self._fit.running.arguments["initial_epoch"] if self._fit.running else 0
 
-    def _load_takeover(self, arguments: Arguments) -> None:
-        assert self._takeover
-        _executions.build_on_tensorflow(self._model, arguments)
-        self._takeover.load_now_built()
+    @property
+    def _first_epoch(self) -> int:
+        return (self._leg.is_new and self._initial_epoch) or self._clock.epoch
+
+    def _decoded(self, key: str) -> Any:
+        return _codec.decode(self._saved.get(key), self._arrays)
+
+    def _build_on_tensorflow(self) -> None:
+        if self._fit.running and keras.backend.backend() == "tensorflow":
+            _executions.build_on_tensorflow(self._model, self._fit.running.training)

@@ -2,15 +2,15 @@
 
 import keras
 
-from kerasx import _keras_compat as compat
-from kerasx._named_optimizers import leaves, members_of
+from kerasx import _keras
+from kerasx._model._named_optimizers import leaves, members_of
 from kerasx.losses import Combined
 from kerasx.models import Supervised
 
 
 def read(model: keras.Model, step: int) -> dict[str, float]:
     """Learning rates, loss scales and the weights of loss terms, as they are after `step`."""
-    compat.sync_state(model)
+    _keras.sync_state(model)
     values = {}
     updaters = leaves(model.optimizer)
     for optimizer in updaters:

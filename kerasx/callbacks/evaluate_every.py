@@ -6,10 +6,11 @@ from typing import Any
 
 import keras
 
-from kerasx import _generators, _places
-from kerasx import _keras_compat as compat
-from kerasx._fit import FitCallback, Logs
+from kerasx import _keras
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._hooks import Logs
 from kerasx._messages import check_choice, check_int
+from kerasx._model import _generators, _places
 from kerasx.callbacks.tensorboard import TensorBoard
 from kerasx.data._feed import Feed
 
@@ -79,7 +80,7 @@ class EvaluateEvery(FitCallback):
         if isinstance(self.data, Iterator):
             raise TypeError(f"{rule}, and not an iterator, which can be read only once.")
         try:
-            is_endless = compat.is_endless(*keras.utils.unpack_x_y_sample_weight(self.data))
+            is_endless = _keras.is_endless(*keras.utils.unpack_x_y_sample_weight(self.data))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{rule}. {error}") from None
         if is_endless and not self.batches:
@@ -87,13 +88,12 @@ class EvaluateEvery(FitCallback):
 
     def _prepare(self) -> None:
         fit = self._fit
-        if any(each.prefix == self.prefix for each in fit.evaluators):
+        if sum(each.prefix == self.prefix for each in fit.find(EvaluateEvery)) > 1:
             raise ValueError("Each EvaluateEvery in one `fit` needs a `prefix` of its own.")
         if getattr(fit.model.test_step, "is_missing", False):
             raise NotImplementedError(
                 f"EvaluateEvery needs `{type(fit.model).__name__}.test_step(self, data)`."
             )
-        fit.evaluators.append(self)
         self._has_begun = False
 
     def _batch_begin(self) -> None:
@@ -103,15 +103,13 @@ class EvaluateEvery(FitCallback):
             raise ValueError("EvaluateEvery needs a dataset of its own, not the one in training.")
         self._has_begun, step = True, self._fit.clock.step
         self.results = [each for each in self.results if step and each[0] <= step]
-        # A model that waits for its first batch to be restored is not at the start.
-        if self.at_start and not self.results and not self._fit.before_execution:
+        if self.at_start and not self.results:
             self._evaluate()
 
-    def _measure(self, logs: Logs) -> None:
+    def _measure(self) -> Logs:
         step = self._fit.clock.step
-        if step // self.steps > (step - self._fit.executed) // self.steps:
-            self._fit.measured.update(results := self._evaluate())
-            logs.update(results)
+        is_due = step // self.steps > (step - self._fit.executed) // self.steps
+        return self._evaluate() if is_due else {}
 
     def _summarize(self, logs: Logs) -> None:
         clock = self._fit.clock
@@ -123,9 +121,8 @@ class EvaluateEvery(FitCallback):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self.data)
         if isinstance(x, Feed):
             x.go_to(0)  # The same batches each time, after a restart too.
-        boards = [member for member in fit.members if isinstance(member, TensorBoard)]
-        relay = _Relay(boards, "" if self.prefix == "val_" else self.prefix)
-        with fit.interlude(), _undisturbed(fit.model):
+        relay = _ToBoards(fit.find(TensorBoard), "" if self.prefix == "val_" else self.prefix)
+        with _undisturbed(fit.model):
             logs = fit.model.evaluate(
                 x,
                 y,
@@ -142,7 +139,7 @@ class EvaluateEvery(FitCallback):
         return self.results[-1][1]
 
 
-class _Relay(keras.callbacks.Callback):
+class _ToBoards(keras.callbacks.Callback):
     """Tells the boards of an evaluation, and of the prefix for its tags."""
 
     def __init__(self, boards: list[TensorBoard], prefix: str) -> None:
@@ -165,7 +162,7 @@ class _Relay(keras.callbacks.Callback):
 @contextlib.contextmanager
 def _undisturbed(model: keras.Model) -> Iterator[None]:
     """Puts back all that an evaluation may change."""
-    compat.sync_state(model)
+    _keras.sync_state(model)
     variables = _places.variable_places(_places.layer_places(model)).values()
     changeable = [*model.metrics_variables, *(each for each in variables if not each.trainable)]
     values = [keras.ops.copy(variable.value) for variable in changeable]

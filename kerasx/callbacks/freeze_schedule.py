@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kerasx._fit import FitCallback
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._hooks import Logs
 from kerasx._messages import check_int, warn
 from kerasx.freezing import _patterns, _trainability
 from kerasx.freezing._patterns import Patterns
@@ -51,12 +52,11 @@ class FreezeSchedule(FitCallback):
 
     def _prepare(self) -> None:
         self._stage = -1
-        self._fit.has_freeze_schedule = True
         layers = _patterns.layer_paths(self._fit.model)
         for epoch, patterns in self.stages.items():
             _patterns.matches(f"stages[{epoch}]", patterns, layers)
 
-    def _epoch_begin(self, epoch: int) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         # Several, if `fit` starts late: which batch normalization is frozen depends on them all.
         due = [start for start in self.stages if self._stage < start <= epoch]
         if not due:

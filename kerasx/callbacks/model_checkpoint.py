@@ -3,37 +3,54 @@
 import json
 import numbers
 import os
+import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import keras
 import numpy as np
 
-from kerasx import _keras_compat as compat
-from kerasx import _processes
-from kerasx._fit import FitCallback, Logs
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._hooks import Logs
 from kerasx._messages import check_choice, check_int, check_positive, warn
-from kerasx.callbacks import _stock_tuner
 from kerasx.callbacks._saver import Saver
-from kerasx.checkpoints import _start, _tracking
+from kerasx.checkpoints import _start
+from kerasx.checkpoints._destination import Destination, Record
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._schedule import Schedule
-from kerasx.checkpoints._series import Record, Series
+from kerasx.checkpoints._state import _tracking
+from kerasx.data._cycle_feed import CycleFeed
+
+
+@runtime_checkable
+class TrialFolders(Protocol):
+    """A callback that says where the checkpoints go, when the `fit` is part of a tuner's trial."""
+
+    @property
+    def is_first_start(self) -> bool: ...
+
+    def place(self, checkpoint: Any) -> str: ...
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    """A callback that adds values to the logs of some batches and epochs only."""
+
+    def may_log(self, name: str) -> bool: ...
 
 
 class ModelCheckpoint(FitCallback):
     """Keras's `ModelCheckpoint`, and a run that carries on when its script is run again.
 
-    Each save holds the whole state of the run. At the start of `fit` the newest is restored, and
-    training goes on at the next batch, with the bits that an uninterrupted run would have had.
-    `epochs` is the run's total.
+    Each save holds the whole state of the run: the model, the other callbacks and the place in the
+    data. At the start of `fit` the newest is restored, and training goes on at the next batch, with
+    the bits that an uninterrupted run would have had. `epochs` is the total.
 
     Examples:
-        >>> data = kerasx.data.Batches(x, y, seed=0)
+        >>> save = kerasx.callbacks.ModelCheckpoint("example/model.keras")
         >>> stop = keras.callbacks.EarlyStopping("loss", patience=5)
-        >>> save = kerasx.callbacks.ModelCheckpoint("example/model.keras", track=[data, stop])
-        >>> model.fit(data, epochs=2, callbacks=[stop, save], verbose=0).epoch
+        >>> model.fit(x, y, epochs=2, callbacks=[save, stop], verbose=0).epoch
         [0, 1]
 
     Args:
@@ -50,9 +67,11 @@ class ModelCheckpoint(FitCallback):
         initial_value_threshold: A value of `monitor` that the first best must beat.
         resume: True goes on with a run that is there. False makes one an error. `"overwrite"`
             deletes it and starts afresh.
-        track: What else belongs to the run: kerasx's datasets, callbacks (listed before this one),
-            variables, layers, NumPy generators, and anything with `state_dict()` and
-            `load_state_dict(state)`.
+        track: What belongs to the run, and `fit` never sees: variables, layers, random generators,
+            and anything with `state_dict()` and `load_state_dict(state)`.
+        ignore: Callbacks and datasets of the `fit` that are neither saved nor restored.
+        force_learning_rate: Whether a learning rate that was edited in the script replaces the
+            run's. It does so once, and callbacks go on from there.
         max_to_keep: Keeps this many of the newest states and Keras files, and the best. By default,
             two states and the best, and all Keras files.
         every_n_epochs: Saves after the epochs whose number is a multiple of this.
@@ -61,6 +80,8 @@ class ModelCheckpoint(FitCallback):
         metadata: JSON to store with the run. A change on resume is named in a warning.
         every_n_cycles: In `fit_cycles`, takes the place of `every_n_epochs`.
     """
+
+    _PLUMBING = (*FitCallback._PLUMBING, "_destination", "_is_save_point", "_models")
 
     def __init__(
         self,
@@ -81,6 +102,8 @@ class ModelCheckpoint(FitCallback):
         background: bool = True,
         metadata: Any = None,
         every_n_cycles: int | None = None,
+        ignore: Sequence[Any] = (),
+        force_learning_rate: bool = False,
     ) -> None:
         super().__init__()
         self.filepath = _check_filepath(filepath, save_weights_only)
@@ -118,139 +141,148 @@ class ModelCheckpoint(FitCallback):
             check_positive("every_seconds", every_seconds)
         self.background = background
         self.metadata = _check_metadata(metadata)
-        self._series: Series | None = None
-        self._is_copy = False
-        # The models that this callback has started on, each with the step at which its last `fit`
-        # returned; None if it didn't.
-        self._ends: weakref.WeakKeyDictionary[keras.Model, int | None] = weakref.WeakKeyDictionary()
+        self.ignore = _check_list("ignore", ignore)
+        check_choice("force_learning_rate", force_learning_rate, (True, False))
+        self.force_learning_rate = bool(force_learning_rate)
+        self._destination: Destination | None = None
+        self._is_save_point = False
+        self._models: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # It has started on these.
 
     @property
     def best(self) -> float | None:
         """The best value of `monitor` so far."""
-        return self._series.record.best if self._series else self.initial_value_threshold
+        return self._destination.record.best if self._destination else self.initial_value_threshold
 
     @best.setter
     def best(self, value: float | None) -> None:
         self.initial_value_threshold = value
-        if self._series:
-            self._series.record.best = value
+        if self._destination:
+            self._destination.record.best = value
 
     def saved_epochs(self, model: keras.Model) -> int:
         """The epoch at which a `fit` of `model` would go on, by the names of the files alone."""
-        if self.resume is not True and model not in self._ends:
+        if self.resume is not True and model not in self._models:
             return 0
         return _start.likely_epoch(Filepath(self.filepath))
 
-    def set_params(self, params: dict[str, Any]) -> None:
-        super().set_params(params)
-        callbacks = [item for item in self.track if isinstance(item, keras.callbacks.Callback)]
-        # Keras hands `params` out in the order of the list.
-        self._not_listed_before = [each for each in callbacks if each.params is not params]
-        for callback in callbacks:
-            if isinstance(callback, keras.callbacks.CSVLogger) and callback.params is params:
-                self._prepare_before(callback)
-
-    def _prepare_before(self, logger: keras.callbacks.CSVLogger) -> None:
-        """A logger empties its file as it begins, so the run's checks must come first."""
-        fit, begin = self._fit, logger.on_train_begin
-        if not _processes.is_chief():
-            logger.filename = os.devnull
-
-        def checked_begin(logs: Logs | None = None) -> None:
-            undo()
-            if logger.params is fit.params:
-                fit.prepare()
-            begin(logs)
-
-        undo = compat.shadow(logger, "on_train_begin", checked_begin)
+    @property
+    def async_safe(self) -> bool:
+        """Whether Keras may call `on_train_batch_end` in a thread. This class says when not to."""
+        return type(self).on_train_batch_end is ModelCheckpoint.on_train_batch_end
 
     def _prepare(self) -> None:
         fit = self._fit
-        for callback in self._not_listed_before:
-            fault = "comes after it" if callback.params is fit.params else "is not there"
-            raise ValueError(
-                "ModelCheckpoint must be listed after the callbacks in its `track`, but in "
-                f"`callbacks` the {type(callback).__name__} {fault}."
-            )
-        threshold, epochs = self.initial_value_threshold, self.every_n_epochs
-        if self.every_n_cycles:
-            if not fit.epochs_per_cycle:
-                raise ValueError("`every_n_cycles` needs `kerasx.fit_cycles`, not `model.fit`.")
-            epochs = self.every_n_cycles * fit.epochs_per_cycle
-        self._series = Series(
-            Filepath(fit.trial.place(self) if fit.trial else self.filepath),
-            Schedule(
-                every_n_batches=None if self.save_freq == "epoch" else int(self.save_freq),
-                every_n_epochs=epochs if self.save_freq == "epoch" else None,
-                every_seconds=self.every_seconds,
-            ),
+        trial = next(iter(fit.find(TrialFolders)), None)  # type: ignore[type-abstract]
+        self._destination = destination = Destination(
+            Filepath(trial.place(self) if trial else self.filepath),
+            self._schedule(),
             Record(
                 self.monitor,
                 mode=None if self.mode == "auto" else self.mode,
                 metadata=self.metadata,
-                best=None if threshold is None else float(threshold),
+                best=self._first_best(),
             ),
-            resume=True if fit.trial or fit.model in self._ends else self.resume,
+            resume=True if trial or fit.model in self._models else self.resume,
             save_best_only=self.save_best_only,
             save_weights_only=self.save_weights_only,
             max_to_keep=self.max_to_keep,
-            background=self.background,
+            background=self.background and bool(fit.running),
             verbose=self.verbose,
+            threshold=_as_float(self.initial_value_threshold),
         )
-        if fit.trial:
-            # What lies outside the project's folder outlasts a tuner's `overwrite`.
-            if fit.trial.is_first_start and fit.trial is not self:
-                _start.erase(self._series)
-        elif self.resume is True and (self._is_copy or self._series.store.states()):
-            _stock_tuner.refuse(fit.params, self.filepath)
-        if not isinstance(fit.closer, Saver):
-            fit.closer = Saver(fit)
-        fit.closer.add(self._series, self.track, None if fit.trial else self._ends.get(fit.model))
+        if trial is None and self.resume is True:
+            _refuse_stock_tuner(fit.callbacks, self.filepath)
+        elif trial and trial.is_first_start and trial is not self:
+            _start.erase(destination)  # What lies outside the project outlasts its `overwrite`.
+        if not fit.find(Saver):
+            fit.join(Saver(fit, is_trial=trial is not None))
+            if not fit.running:
+                warn(
+                    "This ModelCheckpoint isn't called by Keras's `fit`, so it saves but can't "
+                    "resume. `kerasx.checkpoints.restore` and `current_epoch` do that by hand."
+                )
+        [saver] = fit.find(Saver)
+        saver.destinations.append(destination)
+        saver.tracked += self.track
+        saver.ignored += self.ignore
+        saver.forces_rate |= self.force_learning_rate
 
-    def _train_begin(self) -> None:
-        self._ends[self._fit.model] = None
+    def _schedule(self) -> Schedule:
+        epochs, source = self.every_n_epochs, self._fit.source
+        if self.every_n_cycles:
+            if not isinstance(source, CycleFeed):
+                raise ValueError("`every_n_cycles` needs `kerasx.fit_cycles`, not `model.fit`.")
+            epochs = self.every_n_cycles * source.source.epochs_per_cycle
+        if self.save_freq == "epoch":
+            return Schedule(None, epochs, self.every_seconds)
+        return Schedule(int(self.save_freq), None, self.every_seconds)
 
-    def _batch_end(self, logs: Logs) -> None:
-        assert self._series
-        fit = self._fit
+    def _first_best(self) -> float | None:
+        """As in Keras, a callback that serves again still has its best to beat."""
+        is_afresh = self.resume is not True and self._fit.model not in self._models
+        return _as_float(self.initial_value_threshold if is_afresh else self.best)
+
+    def _ready(self) -> None:
+        self._models.add(self._fit.model)
+
+    def _stepped(self) -> None:
         # Keras counts a short last execution as a whole one, and so do its files' names.
-        whole = fit.model.steps_per_execution
-        names = {"epoch": fit.clock.epoch + 1, "batch": fit.clock.batch - fit.executed + whole}
-        if self._series.schedule.count_batches(whole):
-            self._series.save_point(fit.model, names, logs, self._awaits_evaluation(logs))
-        elif self.monitor in fit.measured:
-            self._series.save_if_best(fit.model, names, logs)
+        self._is_save_point = self._place.schedule.count_batches(
+            self._fit.model.steps_per_execution
+        )
 
-    def _epoch_end(self, logs: Logs) -> None:
-        assert self._series
-        fit, series = self._fit, self._series
-        epoch = fit.clock.epoch + fit.is_paused
-        if not series.schedule.is_save_epoch(epoch):
+    def _wants_logs(self) -> bool:
+        return self._is_save_point or self.monitor in self._fit.measured
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        if self._fit.is_deferring or not self._wants_logs():
             return
-        if not fit.is_paused:
-            series.save_point(fit.model, {"epoch": epoch}, logs, self._awaits_evaluation(logs))
-        elif series.filepath.has_keras_files and not self.save_best_only:
-            # Keras writes this file too. Part of an epoch can't be the best, though.
-            series.write_keras_file(fit.model, {"epoch": epoch, **logs})
+        names, logs = {"epoch": self._fit.clock.epoch + 1, "batch": batch + 1}, logs or {}
+        if self._is_save_point:
+            self._place.save_point(self.model, names, logs, self._awaits_evaluation(logs))
+        else:
+            self._place.save_if_best(self.model, names, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if self._place.schedule.is_save_epoch(epoch + 1):
+            logs = logs or {}
+            self._place.save_point(
+                self.model, {"epoch": epoch + 1}, logs, self._awaits_evaluation(logs)
+            )
+
+    @property
+    def _place(self) -> Destination:
+        assert self._destination
+        return self._destination
 
     def _awaits_evaluation(self, logs: Logs) -> bool:
-        evaluators = self._fit.evaluators
-        return self.monitor not in logs and any(each.may_log(self.monitor) for each in evaluators)
-
-    def _train_end(self) -> None:
-        clock = self._fit.clock
-        # If the run is past this `fit`, it is past what the script does before the next one too.
-        is_past = (clock.epoch, clock.batch) > (self._fit.params["epochs"], 0)
-        self._ends[self._fit.model] = None if is_past else clock.step
+        scorers = self._fit.find(Scorer)  # type: ignore[type-abstract]
+        return self.monitor not in logs and any(each.may_log(self.monitor) for each in scorers)
 
     def _shared(self) -> list[Any]:
-        return [item for item in self.track if not isinstance(item, keras.callbacks.Callback)]
+        listed = [*self.track, *self.ignore]
+        return [item for item in listed if not isinstance(item, keras.callbacks.Callback)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_series": None, "_ends": None}
+        return {**super().__getstate__(), "_destination": None, "_models": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _ends=weakref.WeakKeyDictionary(), _is_copy=True)
+        self.__dict__.update(state, _models=weakref.WeakSet())
+
+
+def _as_float(value: float | None) -> float | None:
+    return None if value is None else float(value)
+
+
+def _refuse_stock_tuner(callbacks: Sequence[Any], filepath: str) -> None:
+    """Under keras-tuner's own tuners, all the trials would resume from one folder."""
+    keras_tuner = sys.modules.get("keras_tuner")
+    tuners = (getattr(each, "tuner", None) for each in callbacks)
+    if keras_tuner and any(isinstance(each, keras_tuner.Tuner) for each in tuners):
+        raise keras_tuner.errors.FatalValueError(
+            f"Each trial would go on from the run that another has left at {filepath!r}. Use a "
+            "tuner from `kerasx.tuning`, which gives each trial a folder of its own."
+        )
 
 
 def _check_filepath(filepath: PathLike, save_weights_only: bool) -> str:
@@ -278,13 +310,17 @@ def _check_save_freq(save_freq: Any, every_n_epochs: int) -> Literal["epoch"] | 
     return int(save_freq)
 
 
+def _check_list(name: str, items: Any) -> list[Any]:
+    if not isinstance(items, list | tuple):
+        raise TypeError(f"`{name}` must be a list. Received: {name} of type {type(items).__name__}")
+    return list(items)
+
+
 def _check_track(track: Any) -> list[Any]:
-    if not isinstance(track, list | tuple):
-        raise TypeError(f"`track` must be a list. Received: track of type {type(track).__name__}")
-    for item in track:
+    for item in _check_list("track", track):
         if isinstance(item, ModelCheckpoint):
             raise TypeError("`track` can't hold a ModelCheckpoint: those of one `fit` cooperate.")
-        _tracking.adapt(item)
+        _tracking.check(item)
     return list(track)
 
 

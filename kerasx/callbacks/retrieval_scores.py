@@ -7,10 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _generators
-from kerasx import _keras_compat as compat
-from kerasx._fit import FitCallback, Logs
+from kerasx import _keras
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._hooks import Logs
 from kerasx._messages import check_int, warn
+from kerasx._model import _generators
 from kerasx.callbacks.model_checkpoint import ModelCheckpoint
 from kerasx.metrics import retrieval
 
@@ -64,7 +65,7 @@ class RetrievalScores(FitCallback):
         return [self.x, self.encoder]
 
     def _prepare(self) -> None:
-        members = self._fit.members
+        members = self._fit.find(FitCallback)
         for earlier in members[: members.index(self)]:
             if isinstance(earlier, RetrievalScores) and set(earlier._names) & set(self._names):
                 raise ValueError("Each RetrievalScores in one `fit` needs a `prefix` of its own.")
@@ -74,8 +75,9 @@ class RetrievalScores(FitCallback):
                     f"{earlier.monitor}."
                 )
 
-    def _epoch_end(self, logs: Logs) -> None:
-        compat.sync_state(self._fit.model)
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        logs = {} if logs is None else logs
+        _keras.sync_state(self._fit.model)
         # On PyTorch, `predict` draws from the generator that dropout uses.
         generators = _generators.capture_torch()
         model = self._fit.model if self.encoder is None else self.encoder

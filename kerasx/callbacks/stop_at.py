@@ -3,10 +3,11 @@
 import time
 from typing import Any
 
-from kerasx import _keras_compat as compat
-from kerasx import _processes
-from kerasx._fit import FitCallback, Logs
+from kerasx import _keras
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._hooks import Logs
 from kerasx._messages import check_int, check_positive
+from kerasx._model import _processes
 
 
 class StopAt(FitCallback):
@@ -32,6 +33,8 @@ class StopAt(FitCallback):
         reason: `"steps"` or `"seconds"`, if it has ended the last `fit`; otherwise None.
     """
 
+    _PLUMBING = (*FitCallback._PLUMBING, "reason", "_start", "_is_first_fit")
+
     def __init__(self, *, steps: int | None = None, seconds: float | None = None) -> None:
         super().__init__()
         if steps is None and seconds is None:
@@ -46,31 +49,30 @@ class StopAt(FitCallback):
         self._start = self._start or time.monotonic()
 
     def _ready(self) -> None:
-        fit = self._fit
         # Each process takes a step at least, however long its restore took.
-        if self._stop(0 if fit.starts_new_run else fit.clock.step, not self._is_first_fit):
-            # Keras looks at `stop_training` only after a batch.
-            compat.start_at_epoch(fit.model, fit.params["epochs"])
+        self._fit.is_finished |= self._stop(by_time=not self._is_first_fit)
 
-    def _batch_end(self, logs: Logs) -> None:
-        if self._stop(self._fit.clock.step, by_time=True):
+    def _after_batch(self) -> None:
+        # Keras's loop must reach its own end if the epoch is over, or the data would lag behind.
+        if self._stop(by_time=True) and not self._fit.is_epoch_complete:
             self._fit.model.stop_training = True
 
-    def _train_end(self) -> None:
+    def _batches_end(self) -> None:
+        if self.reason:
+            self._fit.model.stop_training = True
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
         if self.reason:
             budget = f"{getattr(self, self.reason):.15g} {self.reason}"
             step = self._fit.clock.step
-            compat.print_message(f"Stopped at step {step}: the budget of {budget} is spent.")
-
-    def _close(self) -> None:
-        compat.start_at_epoch(self._fit.model, None)
+            _keras.print_message(f"Stopped at step {step}: the budget of {budget} is spent.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_start": None}
 
-    def _stop(self, step: int, by_time: bool) -> bool:
+    def _stop(self, by_time: bool) -> bool:
         assert self._start
-        if self.steps and step >= self.steps:
+        if self.steps and self._fit.clock.step >= self.steps:
             self.reason = "steps"
         elif by_time and self.seconds:
             [is_up] = _processes.largest([time.monotonic() - self._start >= self.seconds])

@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import keras
 
-from kerasx import _keras_compat as compat
-from kerasx import _processes
-from kerasx._executions import Function
-from kerasx._fit import FitCallback, Logs
+from kerasx import _keras
+from kerasx._fit._callback import FitCallback
+from kerasx._fit._clock import clock_of
+from kerasx._fit._hooks import Function, Logs
 from kerasx._messages import check_int, warn
+from kerasx._model import _processes
 from kerasx.callbacks import _settings
 from kerasx.callbacks.model_checkpoint import ModelCheckpoint
 from kerasx.summary import _encoding, _listening
@@ -26,7 +27,7 @@ from kerasx.summary._recorder import Recorder
 _logged: weakref.WeakKeyDictionary[keras.Model, Moment] = weakref.WeakKeyDictionary()
 
 
-class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
+class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
     """Keras's `TensorBoard`, with steps that follow the run across `fit` calls and restarts.
 
     It also writes the summaries of layers, losses and steps, the learning rates, loss scales and
@@ -102,24 +103,8 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         for function in filter(None, (model.train_function, model.test_function)):
             Recorder.of(function, may_be_traced=True)
 
-    def set_params(self, params: dict[str, Any]) -> None:
-        if fit := getattr(self, "_fit", None):
-            if self._log and self._is_in_fit and fit.is_current and fit.model is self._plain_model:
-                return  # A callback of this `fit` has passed it to `evaluate`.
-            fit.close()  # Keras doesn't say when a `fit` has raised.
-        self._finish()
-        super().set_params(params)
-        self._is_in_fit = self._is_restored = self._has_ended = False
-        self._state = _new_state()
-        self._evaluated: dict[str, tuple[int, Logs]] = {}  # The last, by prefix.
-        self._step_before = self._fit.clock.step
-        self._log = Log(self.log_dir, self._fit.clock, audience=id(params))
-        # Keras hands `params` out in the order of the list.
-        history = getattr(self._fit.model, "history", None)
-        self._later_history = history if history and history.params is not params else None
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_log": None, "_later_history": None, "_recorder": None}
+        return {**super().__getstate__(), "_log": None, "_recorder": None, "_is_in_fit": False}
 
     @property
     def log(self) -> Log:
@@ -128,33 +113,44 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
 
     @property
     def _boards(self) -> list["TensorBoard"]:
-        """Those of this `fit`. The first runs the steps for them all."""
-        return [member for member in self._fit.members if isinstance(member, TensorBoard)]
+        """Those of this `fit` or `evaluate`. The first runs the steps for them all."""
+        listed = self._fit.callbacks if self._is_in_fit else self._relay.members
+        return [each for each in listed if isinstance(each, TensorBoard)] or [self]
+
+    def _start_log(self) -> None:
+        self._finish()
+        self._clock = clock_of(self.model)
+        self._is_restored, self._state = False, _new_state()
+        self._evaluated: dict[str, tuple[int, Logs]] = {}  # The last, by prefix.
+        self._log = Log(self.log_dir, self._clock, audience=id(self._relay))
 
     # Training
 
     def _prepare(self) -> None:
-        self._is_in_fit, self._batches = True, 0
-        if self is self._boards[0]:
-            self._fit.wrap_train_function = self._wrap_train_function
+        self._start_log()
+        self._is_in_fit, self._batches, self._step_before = True, 0, self._clock.step
+        self._epoch, self._epoch_start = 0, (time.perf_counter(), 0)
+        self._recorder: Recorder | None = None
         if [self] == [each for each in self._boards if each.update_freq != "epoch"][:1]:
             self.log.catch_native()
 
-    def _epoch_begin(self, epoch: int) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch, self._epoch_start = epoch, (time.perf_counter(), self._batches)
         self.log.move(steps_ahead=1)
 
     def _batch_begin(self) -> None:
         self._open()
         self.log.move(steps_ahead=1)
+        self._execution_start = time.perf_counter()
 
-    def _wrap_train_function(self, function: Function) -> Function:
+    def _wrap_step(self, function: Function) -> Function:
         model, clock = self._fit.model, self._fit.clock
         most = model.steps_per_execution
-        for board in self._boards:
-            board._execution_start = time.perf_counter()
-            if _processes.is_chief():
-                board.begin_profile(board._batches + 1, board._batches + most)
+        self._execution_start = time.perf_counter()
+        if _processes.is_chief():
+            self.begin_profile(self._batches + 1, self._batches + most)
+        if self is not self._boards[0]:
+            return function
         record = any(board._is_due(clock.step, clock.batch, most) for board in self._boards)
         self._recorder = Recorder.of(function)
         return self._recorder.ready(model, "train", function, record)
@@ -163,7 +159,7 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         """Whether to log `count` batches that come after the run's `step`, the epoch's `batch`."""
         if self.update_freq != "epoch":
             return (step + count) // self.update_freq > step // self.update_freq
-        length = self._fit.params["steps"]
+        length = self._fit.steps
         return batch + count >= length if length else batch == 0
 
     def _stepped(self) -> None:
@@ -173,10 +169,12 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         self.end_profile(self._batches)
         self.log.move()
         self._is_logging = self._is_due(fit.clock.step - count, fit.clock.batch - count, count)
-        for step, summary in self._boards[0]._recorder.summaries() if self._is_logging else ():
+        recorder = self._boards[0]._recorder
+        for step, summary in recorder.summaries() if recorder and self._is_logging else ():
             self.log.write(summary, step)
 
-    def _batch_end(self, logs: Logs) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        logs = logs or {}
         if self._is_logging and self.update_freq != "epoch":
             own = {name: value for name, value in logs.items() if name not in self._fit.measured}
             self.log.scalars("batch_%s", self._with_settings(own, self._speed))
@@ -185,8 +183,11 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         self._open()
         self.log.move(epochs_ahead=1)
 
-    def _epoch_end(self, logs: Logs) -> None:
-        epoch = self._epoch + self._state["epoch_offset"]
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._open()
+        if not self.log.is_open:
+            return
+        epoch, logs = epoch + self._state["epoch_offset"], logs or {}
         start, batches = self._epoch_start
         speed = (self._batches - batches) / (time.perf_counter() - start)
         own = {name: value for name, value in logs.items() if not name.startswith("val_")}
@@ -199,27 +200,20 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         self.log.flush()
         _logged[self._fit.model] = Moment(self._fit.clock.step, epoch + (not self._fit.is_paused))
 
-    def _train_end(self) -> None:
-        """Stays open for the callbacks listed later, up to the `History`, which Keras puts last."""
-        self._has_ended, history = True, self._later_history
-        if history is None:
-            return self._finish()
-
-        def end(logs: Logs | None = None) -> None:
-            undo()
-            self._finish()
-            history.on_train_end(logs)
-
-        undo = compat.shadow(history, "on_train_end", end)
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        """It stays open for the summaries of the callbacks that are listed later."""
+        if self._fit.is_finished and self._is_restored:
+            epoch = self._clock.epoch + self._state["epoch_offset"]
+            _logged[self._fit.model] = Moment(self._clock.step, epoch)
 
     def _close(self) -> None:
-        if not self._has_ended:
-            self._finish()
+        self._is_in_fit = False
+        self._finish()
 
     def _open(self) -> None:
         """At the first batch, when the clock is sure, and the `fit` has something to train."""
         log, model, clock, state = self.log, self._fit.model, self._fit.clock, self._state
-        if log.is_open:
+        if log.is_open or self._fit.is_finished:
             return
         is_untold = not clock.step and self._epoch > 0
         if is_untold and log.has_events():
@@ -237,9 +231,9 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
             logged = _logged.get(model)
             if logged and clock.step >= logged.step:  # A later `fit` may number its epochs anew.
                 state["epoch_offset"] = max(logged.epoch - self._epoch, 0)
-            if self.write_graph and compat.is_graph(model):
+            if self.write_graph and _keras.is_graph(model):
                 self._write_graph()
-        checkpoints = (each for each in self._fit.members if isinstance(each, ModelCheckpoint))
+        checkpoints = self._fit.find(ModelCheckpoint)
         metadata = next((each.metadata for each in checkpoints if each.metadata is not None), None)
         if metadata not in (None, state["metadata"]):
             state["metadata"] = metadata
@@ -274,13 +268,16 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
         if self._is_in_fit:
             self._open()
         else:
+            self._start_log()
             self.log.open(self._state["run"], drops_later_events=False)
         self.log.use_folder(VALIDATION)
 
     def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         if self is not self._boards[0]:
             return
-        model = self._fit.model
+        model = _keras.plain_model(self)
+        if model.test_function is None:  # The script's own loop calls these hooks.
+            return
         recorder = Recorder.of(model.test_function)
         function = recorder.ready(model, "test", model.test_function, record=batch == 0)
 
@@ -291,24 +288,20 @@ class TensorBoard(FitCallback, compat.RedirectedTensorBoard):
                 board._write_test_summaries(recorder.summaries())
             return result
 
-        undo = compat.shadow(model, "test_function", call)
+        undo = _keras.shadow(model, "test_function", call)
 
     def _write_test_summaries(self, summaries: list[tuple[int, Summary]]) -> None:
-        if self._evaluated.get(self._prefix, [None])[0] != self._fit.clock.step:
+        if self._evaluated.get(self._prefix, [None])[0] != self._clock.step:
             for step, summary in summaries:
                 self.log.write(_encoding.prefixed(self._prefix, summary), step)
 
     def on_test_end(self, logs: Logs | None = None) -> None:
         named = {self._prefix + name: value for name, value in (logs or {}).items()}
-        evaluation = (self._fit.clock.step, named)
+        evaluation = (self._clock.step, named)
         if evaluation != self._evaluated.get(self._prefix):  # EvaluateEvery may have come first.
             self.log.scalars("evaluation_%s_vs_iterations", named, folder=VALIDATION)
         self._evaluated[self._prefix] = evaluation
         self.log.use_folder(TRAIN)
-        if not self._is_in_fit:
-            self._finish()
-
-    def on_predict_begin(self, logs: Logs | None = None) -> None:
         if not self._is_in_fit:
             self._finish()
 

@@ -2,8 +2,8 @@
 
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._discovery import best, current_epoch, latest, list_checkpoints
+from kerasx.checkpoints._foreign._tf2.loading import LoadReport, load_tf_weights
 from kerasx.checkpoints._restore import restore
-from kerasx.checkpoints._tf2.loading import LoadReport, load_tf_weights
 
 __all__ = [
     "Checkpoint",

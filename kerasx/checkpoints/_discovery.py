@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from kerasx._messages import warn
-from kerasx.checkpoints import _codec, _foreign, _keras_files, _store
+from kerasx.checkpoints import _foreign
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError, CheckpointList
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath, PathLike
-from kerasx.checkpoints._format import State
-from kerasx.checkpoints._store import Store
-from kerasx.checkpoints._tf2 import files as tf2_files
-from kerasx.checkpoints._writer import Writer
+from kerasx.checkpoints._foreign import _keras_files
+from kerasx.checkpoints._foreign._tf2 import files as tf2_files
+from kerasx.checkpoints._storage import _store
+from kerasx.checkpoints._storage._format import State
+from kerasx.checkpoints._storage._store import Store
+from kerasx.checkpoints._storage._writer import Writer
 
 
 def current_epoch(path: PathLike) -> int:
@@ -70,13 +72,13 @@ def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
     """
     bests: dict[str, Path | Checkpoint | None] = {}
     for store in _stores(path):
-        for state in _store.readable_states(reversed(store.states())):
-            record = _codec.decode(state.content["series"]["."])
+        for state in _store.readable_states(reversed(store.states_so_far())):
+            record = state.records()["."]
             if not bests.get(record["monitor"]):
                 bests[record["monitor"]] = _best_of(store, record)
             break
         else:
-            list(_store.sound_states(store.states()))  # Raises if all are damaged.
+            list(_store.sound_states(store.states_so_far()))  # Raises if all are damaged.
     if not bests:
         return None
     if monitor is None and len(bests) == 1:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import keras
 
-from kerasx._clock import clock_of
+from kerasx._fit._clock import clock_of
 from kerasx._messages import warn
-from kerasx._places import network_of
-from kerasx.checkpoints import _discovery, _foreign, _model_state
+from kerasx._model._places import network_of
+from kerasx.checkpoints import _discovery, _foreign
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import PathLike
-from kerasx.checkpoints._format import State
+from kerasx.checkpoints._state import _model_state
+from kerasx.checkpoints._storage._format import State
 
 
 def restore(

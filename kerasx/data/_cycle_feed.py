@@ -30,6 +30,9 @@ class CycleFeed(Resumable):
     def identity(self) -> dict[str, Any]:
         return {"epochs_per_cycle": self.source.epochs_per_cycle}
 
+    def contents(self) -> Any:
+        """None, as each cycle has other data."""
+
     def sample(self, index: int) -> Any:
         if not (index % 2 and _has_fixed_signature()):
             return super().sample(index)

@@ -1,21 +1,22 @@
 """The base of kerasx's datasets: a `PyDataset` that keeps its own order and knows its place."""
 
 import abc
-import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from kerasx import _keras_compat as compat
-from kerasx import _processes
+from kerasx import _keras
+from kerasx._fit._executions import Served
 from kerasx._messages import check_int, warn
+from kerasx._model import _processes
+from kerasx.data._feed_loop import FeedLoop
 from kerasx.data._reading import Position, Reading
 from kerasx.data._share import Share
 
 
-class Feed(keras.utils.PyDataset, abc.ABC):
+class Feed(keras.utils.PyDataset, Served):
     """Serves passes over some data, in order, whatever `fit`'s own `shuffle` says.
 
     An epoch is one pass. With `steps_per_epoch`, epochs are cut from an endless run of passes.
@@ -27,12 +28,11 @@ class Feed(keras.utils.PyDataset, abc.ABC):
         # `keras.utils.set_random_seed` seeds Python's generator.
         self.seed = random.getrandbits(32) if seed is None else check_int("seed", seed, minimum=0)
         self.reading: Reading | None = None
-        # Called once, between the callbacks' `on_epoch_begin` and the next epoch's first batch.
-        self.before_next_epoch: Callable[[], None] | None = None
+        self.has_other_batches = False  # Whether the last state that was loaded counts others.
         self._share = Share()
         self._position = Position()
         self._restored = False
-        self._epoch_starting = False
+        self._resumption = (0, False)
 
     @abc.abstractmethod
     def pass_length(self, number: int) -> int | None:
@@ -49,6 +49,10 @@ class Feed(keras.utils.PyDataset, abc.ABC):
     @abc.abstractmethod
     def identity(self) -> dict[str, Any]:
         """What the order depends on, to be compared on resume."""
+
+    @abc.abstractmethod
+    def contents(self) -> Any:
+        """What it takes its batches from."""
 
     def read_share(self, number: int, start: int) -> Iterator[Any]:
         """This process's rows of the batches of `read_pass`."""
@@ -76,8 +80,10 @@ class Feed(keras.utils.PyDataset, abc.ABC):
                 f"saved run's seed={state['seed']}."
             )
         self.seed = state["seed"]
+        self.has_other_batches = False
         for name, value in self.identity().items():
             if state.get(name, value) != value:
+                self.has_other_batches = True
                 warn(
                     f"The {name} of the tracked {type(self).__name__} was {state[name]} and is now "
                     f"{value}, so its batches are not those that the saved run would have had."
@@ -100,11 +106,20 @@ class Feed(keras.utils.PyDataset, abc.ABC):
             self._position = self.reading.position()
             self._restored = False
         self.reading = None
-        self._epoch_starting = False
 
     def start_at_whole_pass(self) -> None:
         """Rounds a restored position up to the next pass, as any new loop over the data does."""
         self._restored = False
+
+    def go_on(self, batches: int, is_restored: bool) -> None:
+        """Tells the next epoch that it is a saved run's, and has had so many batches."""
+        self._resumption = (batches, True)
+        if not is_restored:
+            self._position, self._restored = Position(self.position.passes, batches), True
+
+    def take_resumption(self) -> tuple[int, bool]:
+        resumption, self._resumption = self._resumption, (0, False)
+        return resumption
 
     def start_reading(self, one_pass: bool) -> Reading:
         self.stop_reading()
@@ -115,53 +130,47 @@ class Feed(keras.utils.PyDataset, abc.ABC):
         reading.read_ahead(1)  # A replay, or an error, is best had on the main thread.
         return reading
 
+    def sample_share(self, index: int) -> Any:
+        return self._share.of_batch(self.sample(index))
+
+    # The side of the `fit`
+
+    def epoch_length(self) -> int | None:
+        return (
+            self.pass_length(self.reading.start.passes) if self.reading else self.announced_length()
+        )
+
+    def count_trained(self, batches: int) -> None:
+        if self.reading:
+            self.reading.taken += batches
+
+    def is_pass_over(self) -> bool:
+        return bool(self.reading and self.reading.one_pass and not self.reading.available(1))
+
     # Keras's side
 
     @property
-    def workers(self) -> int:
-        # Keras reads this as it takes the data on, which ends what an aborted loop left open.
-        self.stop_reading()
-        self.take_share(Share.current())
-        return 1
-
-    @property
     def num_batches(self) -> int | None:
-        shares = self._share.shares  # Keras deals the indices out among the processes.
-        if self.reading and not (self.reading.served or self.reading.has_ended):
-            return self.reading.length and self.reading.length * shares  # Keras opens its iterator.
-        if self._epoch_starting:
-            return None
-        length = self.announced_length()
-        return compat.judged_length(length and length * shares, lambda: Judge(self, length), shares)
+        loop = _keras.calling_loop(self)
+        if loop and not loop.is_served:
+            self.stop_reading()  # An aborted loop may have left a reading open.
+            self.take_share(Share.current())
+            self._resumption = (0, False)
+            FeedLoop(self, loop)
+        # Keras warns of `shuffle` if there is no length, so only its loop is told so.
+        length = self.announced_length() or (None if loop else 2)
+        # Keras deals the indices out among the processes.
+        return length and length * self._share.shares
 
     def on_epoch_begin(self) -> None:
-        hook, self.before_next_epoch = self.before_next_epoch, None
-        if hook:
-            hook()
-        self._epoch_starting = True
-
-    def on_epoch_end(self) -> None:
-        if self.reading and self.reading.one_pass:
-            # It stays current: on PyTorch, this can come before the last execution is trained.
-            self.reading.has_ended = True
+        if _keras.is_left_to_keras(self):
+            raise _keras.unsupported(f"a {type(self).__name__} can't follow its loop over the data")
 
     def __getitem__(self, index: int) -> Any:
-        if self._share != Share() and keras.distribution.distribution() is None:
-            return self.sample(index)  # The scope has ended.
-        reading, index = self.reading, index // self._share.shares
-        # Keras shuffles the indices of a finite iterator, and counts those of an endless one.
-        if not reading or reading.has_ended or (reading.length is None and index != reading.served):
-            return self._share.of_batch(self.sample(index))
-        batch = reading.serve()
-        if batch is not None:
-            return batch
-        if reading.length is None:
-            # Prefetched past the end of a stream, and never trained on.
-            return self._share.of_batch(self.sample(0))
-        raise IndexError(
-            f"{type(self).__name__} ran out before the {reading.length} batches of this epoch. "
-            "Its length must be right, and it can't be indexed while `fit` reads an epoch from it."
-        )
+        """A batch for a look at the data. Keras's loops get theirs from a `FeedLoop`."""
+        if keras.distribution.distribution() is None:
+            return self.sample(index)
+        return self.sample_share(index // self._share.shares)
 
     def __iter__(self) -> Iterator[Any]:
         return self.read_pass(self.position.passes, 0)
@@ -176,64 +185,4 @@ class Feed(keras.utils.PyDataset, abc.ABC):
         return True
 
     def __getstate__(self) -> dict[str, Any]:
-        idle = {"reading": None, "before_next_epoch": None, "_epoch_starting": False}
-        return {**vars(self), **idle, "_position": self.position}
-
-
-class Judge:
-    """Follows one loop of Keras's over a feed: a `fit`, an `evaluate` or a `predict`."""
-
-    def __init__(self, feed: Feed, length: int | None) -> None:
-        feed.stop_reading()
-        self.length = length
-        self._feed = feed
-        self._announced = length or compat.UNBOUNDED
-        self._reading: Reading | None = None
-        self._short_epoch = contextlib.ExitStack()
-
-    def take_one_pass(self) -> bool:
-        if not self._feed._epoch_starting:
-            return self.length is not None  # A progress bar, asking if there is a total.
-        self._reading = self._feed.start_reading(one_pass=True)
-        length = self._feed.pass_length(self._feed.position.passes)
-        if length is None and self.length is not None:
-            raise ValueError("Either every pass of the data has a known length, or none has.")
-        return (length or 0) <= self._announced
-
-    def is_over(self, batches_taken: int) -> bool:
-        feed = self._feed
-        if self._reading is None:
-            self._reading = feed.start_reading(one_pass=False)
-        feed._epoch_starting = False
-        reading = self._reading
-        if feed.reading is not reading:
-            if reading.has_ended:
-                return batches_taken >= self._announced  # The loop is over; a callback asks.
-            raise RuntimeError(
-                f"This {type(feed).__name__} was used for something else while `fit` was reading "
-                "from it. Give validation and evaluation an object of their own."
-            )
-        if reading.one_pass:
-            return self._is_pass_over(reading, batches_taken)
-        reading.taken = batches_taken
-        self._short_epoch.close()
-        if reading.cut_at is None or batches_taken < reading.cut_at:
-            return False
-        reading.cut_at = None
-        self._short_epoch.enter_context(compat.planned_short_epoch())
-        return True
-
-    def _is_pass_over(self, reading: Reading, batches_taken: int) -> bool:
-        if reading.length is not None:
-            reading.taken = max(reading.taken, min(batches_taken, reading.length))
-            return batches_taken >= reading.length
-        wanted = batches_taken - reading.taken
-        available = reading.available(wanted)
-        if available < wanted and not reading.trimmed:
-            raise ValueError(
-                "A stream of unknown length can only end within an execution of several batches "
-                "(`steps_per_execution`) when it is trained on and tracked by a ModelCheckpoint. "
-                "Otherwise give it a length, or give the number of steps."
-            )
-        reading.taken += available
-        return not reading.available(1)
+        return {**vars(self), "reading": None, "_position": self.position}

@@ -17,7 +17,7 @@ class Position(NamedTuple):
         return Position(self.passes + 1)
 
 
-class Source(Protocol):
+class Passes(Protocol):
     def pass_length(self, number: int) -> int | None: ...
 
     def read_share(self, number: int, start: int) -> Iterator[Any]: ...
@@ -29,15 +29,13 @@ class Reading:
     Keras prefetches, on TensorFlow from another thread, so more batches are served than taken.
     """
 
-    def __init__(self, source: Source, start: Position, one_pass: bool) -> None:
+    def __init__(self, source: Passes, start: Position, one_pass: bool) -> None:
         self.one_pass = one_pass
         self.has_ended = False  # Keras has ended the epoch that was this one pass.
         self.served = 0
         self.taken = 0
-        self.cut_at: int | None = None  # Ends an epoch of an endless reading early.
-        self.trimmed = False  # Whether someone keeps the filler past the end from being trained on.
         self._source = source
-        self._start = start
+        self.start = start
         length = source.pass_length(start.passes) if one_pass else None
         self.length = None if length is None else max(length - start.batch, 0)
         self._pass_starts = [(0, start)]
@@ -70,9 +68,9 @@ class Reading:
     def position(self) -> Position:
         """After the batches taken, however far Keras has prefetched."""
         if self.has_ended:
-            return self._start.next_pass()
+            return self.start.next_pass()
         begun = (mark for mark in reversed(self._pass_starts) if mark[0] < self.taken)
-        first, start = next(begun, (0, self._start))
+        first, start = next(begun, (0, self.start))
         position = Position(start.passes, start.batch + self.taken - first)
         if not self.one_pass and position.batch == self._source.pass_length(start.passes):
             return position.next_pass()
@@ -91,7 +89,7 @@ class Reading:
             raise
 
     def _read(self) -> Iterator[Any]:
-        position = self._start
+        position = self.start
         while True:
             before = self._count
             yield from self._source.read_share(*position)

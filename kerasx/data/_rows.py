@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _arrays
+from kerasx._model import _arrays
 from kerasx.data._feed import Feed
 from kerasx.data._share import Share
 
@@ -71,6 +71,9 @@ class RowFeed(Feed):
 
     def identity(self) -> dict[str, Any]:
         return {"number of rows": self._rows}
+
+    def contents(self) -> Any:
+        return self._data
 
     def _gather(self, rows: slice | np.ndarray) -> tuple[Any, ...]:
         def gather(array: np.ndarray) -> np.ndarray:

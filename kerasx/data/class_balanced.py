@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kerasx._labels import as_labels, classes_of
 from kerasx._messages import check_int
+from kerasx.data._labels import as_labels, classes_of
 from kerasx.data._rows import RowFeed, Transform
 from kerasx.data._share import Share
 

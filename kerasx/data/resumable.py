@@ -90,6 +90,9 @@ class Resumable(Feed):
     def identity(self) -> dict[str, Any]:
         return {"length": self.pass_length(0)}
 
+    def contents(self) -> Any:
+        return self.source
+
     def state_dict(self) -> dict[str, Any]:
         passes, batch = self.position
         if not batch and passes:

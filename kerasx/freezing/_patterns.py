@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import keras
 
-from kerasx import _keras_compat as compat
+from kerasx import _keras
 from kerasx._messages import warn
-from kerasx._places import network_of
+from kerasx._model._places import network_of
 
 Pattern: TypeAlias = str | re.Pattern[str]
 Patterns: TypeAlias = Pattern | Sequence[Pattern]
@@ -25,7 +25,7 @@ def layer_paths(model: keras.Layer) -> Layers:
     paths: Layers = {}
 
     def visit(layer: keras.Layer, prefix: str, ancestors: set[int]) -> None:
-        for child in compat.sublayers(layer):
+        for child in _keras.sublayers(layer):
             if id(child) not in ancestors and not isinstance(child, keras.layers.InputLayer):
                 path = prefix + child.name
                 while path in paths:  # A subclassed model may give two layers one name.
@@ -36,7 +36,7 @@ def layer_paths(model: keras.Layer) -> Layers:
     # A wrapper's own level is no part of the paths.
     root = network_of(model)
     visit(root, "", {id(root)})
-    has_own = not paths or compat.own_trainable_weights(root)
+    has_own = not paths or _keras.own_trainable_weights(root)
     return {**paths, root.name: root} if has_own and root.name not in paths else paths
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from kerasx import _keras_compat as compat
-from kerasx import _optimizers, _places
+from kerasx import _keras
 from kerasx._messages import warn
+from kerasx._model import _optimizers, _places
 from kerasx.freezing import _patterns
 from kerasx.freezing._patterns import Layers, Patterns
 from kerasx.freezing._report import FreezeReport
@@ -121,7 +121,7 @@ def set_trainable(model: keras.Model, chosen: set[int], trainable: bool) -> None
     """
 
     def visit(layer: keras.Layer, ancestors: set[int]) -> bool:
-        children = [each for each in compat.sublayers(layer) if id(each) not in ancestors]
+        children = [each for each in _keras.sublayers(layer) if id(each) not in ancestors]
         below = [visit(child, ancestors | {id(layer)}) for child in children]
         is_chosen = id(layer) in chosen
         if is_chosen:
@@ -130,9 +130,9 @@ def set_trainable(model: keras.Model, chosen: set[int], trainable: bool) -> None
             if not (trainable or layer.built):
                 _freeze_what_it_builds(layer)
         if (any(below) and (trainable or is_chosen)) or (is_chosen and trainable):
-            compat.set_own_trainable(layer, True)
+            _keras.set_own_trainable(layer, True)
         elif is_chosen and not (children and isinstance(layer, keras.Model) and layer.built):
-            compat.set_own_trainable(layer, False)
+            _keras.set_own_trainable(layer, False)
         return layer.trainable and not isinstance(layer, keras.layers.InputLayer)
 
     visit(model, set())
@@ -143,24 +143,24 @@ def follow_flags(model: keras.Model, before: list[bool]) -> None:
     optimizer = getattr(model, "optimizer", None)
     if optimizer is None:
         return
-    compat.sync_state(model)
+    _keras.sync_state(model)
     _optimizers.separate_averages(model)
     is_changed = flags(model) != before
-    if isinstance(model, compat.BuildsItself):
+    if isinstance(model, _keras.BuildsItself):
         is_changed = True  # It finds each optimizer's variables again, as it makes its step.
     elif optimizer.built:
         is_changed |= _optimizers.build(model, optimizer, model.trainable_variables)
     if is_changed:
         _optimizers.retrace(model)
-        compat.keep_assignments(model)
+        _keras.keep_assignments(model)
 
 
 def _to_set(layer: keras.Layer, trainable: bool) -> list[keras.Variable]:
     """Unfreezing spares what was frozen on its own, such as the base weights of LoRA."""
-    variables = compat.own_trainable_weights(layer)
+    variables = _keras.own_trainable_weights(layer)
     if not trainable:
         return variables
-    if layer.trainable and not compat.sublayers(layer):
+    if layer.trainable and not _keras.sublayers(layer):
         return []
     is_adapted = getattr(layer, "lora_enabled", False)
     return [
@@ -175,17 +175,17 @@ def _freeze_what_it_builds(layer: keras.Layer) -> None:
     @functools.wraps(build)
     def frozen_build(*arguments: Any, **keywords: Any) -> None:
         undo()
-        known = set(map(id, compat.sublayers(layer)))
+        known = set(map(id, _keras.sublayers(layer)))
         layer.build(*arguments, **keywords)
-        for child in compat.sublayers(layer):
+        for child in _keras.sublayers(layer):
             if id(child) not in known and not layer.trainable:
                 child.trainable = False
 
-    undo = compat.shadow(layer, "build", frozen_build)
+    undo = _keras.shadow(layer, "build", frozen_build)
 
 
 def _is_leaf(layer: keras.Layer) -> bool:
-    return not compat.sublayers(layer) or bool(compat.own_trainable_weights(layer))
+    return not _keras.sublayers(layer) or bool(_keras.own_trainable_weights(layer))
 
 
 def _size(variables: Iterable[keras.Variable]) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _keras_compat as compat
-from kerasx._arrays import widened
+from kerasx import _keras
 from kerasx._messages import warn
+from kerasx._model._arrays import widened
 
 
 def as_loss(identifier: Any) -> keras.Loss:
@@ -29,7 +29,7 @@ def as_loss(identifier: Any) -> keras.Loss:
 
 def name_of(loss: keras.Loss) -> str:
     """Without the counter in an automatic name, which changes when a notebook cell runs twice."""
-    automatic = re.fullmatch(rf"({compat.snake_case(type(loss).__name__)})_\d+", loss.name)
+    automatic = re.fullmatch(rf"({_keras.snake_case(type(loss).__name__)})_\d+", loss.name)
     return automatic[1] if automatic else loss.name
 
 
@@ -65,7 +65,7 @@ def check_sample_weight(name: str, sample_weight: Any) -> None:
 def _masked_like_outputs(name: str, loss: keras.Loss, y_pred: Any) -> Iterator[None]:
     """Keras looks for a mask on the predictions as a whole, so it misses those in a structure."""
     leaves = keras.tree.flatten(y_pred) if keras.tree.is_nested(y_pred) else []
-    masks = {id(mask): mask for mask in map(compat.get_mask, leaves) if mask is not None}
+    masks = {id(mask): mask for mask in map(_keras.get_mask, leaves) if mask is not None}
     call = loss.call
 
     def masked_call(labels: Any, predictions: Any) -> Any:
@@ -74,12 +74,12 @@ def _masked_like_outputs(name: str, loss: keras.Loss, y_pred: Any) -> Iterator[N
         if len(fitting) > 1:
             warn(f"The outputs have different masks, so none is applied to the loss {name!r}.")
         elif fitting:
-            compat.set_mask(values, fitting[0])
+            _keras.set_mask(values, fitting[0])
         return values
 
     with contextlib.ExitStack() as stack:
         if masks:
-            stack.callback(compat.shadow(loss, "call", masked_call))
+            stack.callback(_keras.shadow(loss, "call", masked_call))
         yield
 
 
@@ -93,17 +93,17 @@ class FunctionLoss(keras.Loss):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         is_nested = keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)
-        if sample_weight is None and not is_nested and compat.get_mask(y_pred) is None:
+        if sample_weight is None and not is_nested and _keras.get_mask(y_pred) is None:
             # A plain mean takes Keras a dozen ops, which PyTorch pays for at each step.
             values = self.call(*(ops.convert_to_tensor(y, self.dtype) for y in (y_true, y_pred)))
-            if compat.get_mask(values) is None:
+            if _keras.get_mask(values) is None:
                 values = ops.convert_to_tensor(values)
-                return compat.divided(ops.mean(values)) if len(values.shape) else values
+                return _keras.divided(ops.mean(values)) if len(values.shape) else values
         return super().__call__(y_true, y_pred, sample_weight)
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         if not (keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)):
-            y_true, y_pred = compat.match_ranks(y_true, y_pred)
+            y_true, y_pred = _keras.match_ranks(y_true, y_pred)
         return self.function(y_true, y_pred)
 
     def get_config(self) -> dict[str, Any]:
@@ -124,10 +124,10 @@ class TermMean(keras.metrics.Mean):
     def __init__(self, loss: keras.Loss, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.loss = loss
-        compat.mark_lower_is_better(self)
+        _keras.mark_lower_is_better(self)
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        value = compat.undivided(evaluate(self.name, self.loss, y_true, y_pred, sample_weight))
+        value = _keras.undivided(evaluate(self.name, self.loss, y_true, y_pred, sample_weight))
         super().update_state(ops.stop_gradient(value), ops.shape(y_pred)[0])
 
     def get_config(self) -> dict[str, Any]:
@@ -140,5 +140,5 @@ class TermMean(keras.metrics.Mean):
 
 def _function_name(function: Any) -> str:
     function = getattr(function, "func", function)  # A partial.
-    name = getattr(function, "__name__", None) or compat.snake_case(type(function).__name__)
+    name = getattr(function, "__name__", None) or _keras.snake_case(type(function).__name__)
     return name.strip("<>")

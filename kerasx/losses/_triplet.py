@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _keras_compat as compat
-from kerasx._arrays import widened
+from kerasx import _keras
 from kerasx._messages import warn
+from kerasx._model._arrays import widened
 from kerasx.losses import _distances
 
 
@@ -53,7 +53,7 @@ class TripletLoss(keras.Loss):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         # Keras's own would cast the labels to floats, in which large ones merge.
-        return compat.divided(self.call(y_true, y_pred, sample_weight))
+        return _keras.divided(self.call(y_true, y_pred, sample_weight))
 
     def call(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         labels, embeddings = _checked(y_true, y_pred)

@@ -11,8 +11,8 @@ import numpy as np
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _keras_compat as compat
-from kerasx._fit import FitCallback
+from kerasx import _keras
+from kerasx._fit._callback import FitCallback
 from kerasx._messages import check_choice, warn
 from kerasx.losses import _terms
 from kerasx.losses._live import Live
@@ -88,7 +88,7 @@ class Combined(keras.Loss):
     def total(self, terms: Sequence[Any], log_variances: Any = None) -> Any:
         """The weighted sum of the values that `terms` gave."""
         is_driven = self._has_callback or self._model_step is not None
-        if self.has_schedules and not (is_driven or compat.is_inferring_shapes()):
+        if self.has_schedules and not (is_driven or _keras.is_inferring_shapes()):
             raise ValueError(
                 f"The weights of {list(self._schedules)} are schedules, which need the step: pass "
                 "`combined.callback()` to `fit` or `evaluate`, or use `kerasx.models.Supervised`."

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx._labels import classes_of
 from kerasx._messages import check_int
+from kerasx.data._labels import classes_of
 
 # Distances held at once.
 _CELLS = 1 << 22

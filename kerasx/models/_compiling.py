@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from kerasx import _keras_compat as compat
-from kerasx import _optimizers, _places
-from kerasx._named_optimizers import NamedOptimizers, members_of
+from kerasx import _keras
+from kerasx._model import _optimizers, _places
+from kerasx._model._named_optimizers import NamedOptimizers, members_of
 from kerasx.models._step import OptimizerName
 
 
@@ -79,7 +79,7 @@ def _average_own_variables(optimizer: keras.Optimizer) -> None:
     """`fit` ends by handing it all the trainable weights, to be paired with its averages."""
 
     def finalize(_: Any) -> None:
-        type(optimizer).finalize_variable_values(optimizer, compat.optimized_variables(optimizer))
+        type(optimizer).finalize_variable_values(optimizer, _keras.optimized_variables(optimizer))
 
     if "finalize_variable_values" not in vars(optimizer):
-        compat.shadow(optimizer, "finalize_variable_values", finalize)
+        _keras.shadow(optimizer, "finalize_variable_values", finalize)

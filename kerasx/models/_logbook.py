@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _keras_compat as compat
-from kerasx._named_optimizers import members_of
+from kerasx import _keras
+from kerasx._model._named_optimizers import members_of
 from kerasx.models import _backend
 from kerasx.models._step import OptimizerName, Step, add_up, regularizers, scalar
 
@@ -17,7 +17,7 @@ class Logbook:
 
     def __init__(self) -> None:
         self.trackers: dict[str, keras.Metric] = {}
-        self.directions = compat.LowerIsBetter([])
+        self.directions = _keras.LowerIsBetter([])
         self.names: list[str] = []
         self.term_names: set[str] = set()
         self.has_compiled_metrics = False
@@ -38,7 +38,7 @@ class Logbook:
                 wanted[_named(update.optimizer, "loss_scale")] = keras.metrics.Mean
         self.trackers = {n: self.trackers.get(n) or kind(name=n) for n, kind in wanted.items()}
         losses = [n for n in self._means if n in step.term_names or n.endswith("_loss")]
-        self.directions = compat.LowerIsBetter([self.trackers[name] for name in losses])
+        self.directions = _keras.LowerIsBetter([self.trackers[name] for name in losses])
         self.names = [*results, *logs, *self.trackers]
 
     def record(

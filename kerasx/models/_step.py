@@ -9,8 +9,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _keras_compat as compat
-from kerasx._arrays import widened
+from kerasx import _keras
+from kerasx._model._arrays import widened
 from kerasx.models import _backend
 
 LossFn = Callable[[], Any]
@@ -51,7 +51,7 @@ class Step:
     def evaluate(self, loss_fn: LossFn, variables: Variables, has_aux: bool) -> tuple[Any, Any]:
         """Returns the total, with regularizers and `add_loss` terms, and `loss_fn`'s result."""
         results = self.metric_results
-        with compat.collecting_losses(self.model) as added:
+        with _keras.collecting_losses(self.model) as added:
             result = loss_fn()
         # On JAX, what was read in there belongs to the trace of the gradient.
         self.has_stale_results |= self.metric_results is not results

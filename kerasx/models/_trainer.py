@@ -11,11 +11,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _building, _generators, _optimizers, _places
-from kerasx import _keras_compat as compat
+from kerasx import _keras
 from kerasx._messages import warn
-from kerasx._named_optimizers import members_of
-from kerasx.checkpoints import _codec
+from kerasx._model import _building, _generators, _optimizers, _places
+from kerasx._model._named_optimizers import members_of
+from kerasx.checkpoints._storage import _codec
 from kerasx.models import _backend, _compiling
 from kerasx.models._logbook import Logbook, logs_of
 from kerasx.models._step import Step
@@ -53,7 +53,7 @@ class Progress:
             del self._steps[threading.get_ident()]
 
 
-class PortableTrainer(compat.BuildsItself, keras.Model):
+class PortableTrainer(_keras.BuildsItself, keras.Model):
     """Rehearses each step once, to build what it needs, and hands Keras a native form of it.
 
     Its private names are mangled, as users' subclasses share the namespace.
@@ -105,7 +105,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         if auto_scale_loss:
             optimizer = _compiling.with_loss_scaling(self, optimizer)
         self._kerasx = Progress(auto_scale_loss, diagnostics)
-        compat.forget_compiled_objectives(self)
+        _keras.forget_compiled_objectives(self)
         super().compile(
             optimizer,
             loss,
@@ -156,8 +156,8 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         progress = self._kerasx
         logbook = progress.phase.logbook
         in_use = logbook.has_compiled_metrics or (progress.step and progress.step.is_rehearsal)
-        unused = None if in_use else compat.compiled_metrics(self)
-        found = [*super().metrics, *compat.metrics_of_submodels(self), *logbook.trackers.values()]
+        unused = None if in_use else _keras.compiled_metrics(self)
+        found = [*super().metrics, *_keras.metrics_of_submodels(self), *logbook.trackers.values()]
         found.append(logbook.directions)
         return list({id(each): each for each in found if each is not unused}.values())
 
@@ -165,7 +165,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None
     ) -> dict[str, Any]:
         """Updates the compiled metrics, which are then logged. Returns the metrics' results."""
-        if compiled := compat.compiled_metrics(self):
+        if compiled := _keras.compiled_metrics(self):
             compiled.update_state(y, y_pred, sample_weight)
         return self.__read_metrics()
 
@@ -184,7 +184,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         return {n: ops.copy(v) for n, v in super().get_metrics_result().items() if n in names}
 
     def __keras_metrics(self) -> list[keras.Metric]:
-        own = [compat.loss_tracker(self), *self._kerasx.phase.logbook.trackers.values()]
+        own = [_keras.loss_tracker(self), *self._kerasx.phase.logbook.trackers.values()]
         return [metric for metric in self.metrics if metric not in own]
 
     # Saving
@@ -195,7 +195,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         return {**(super().get_build_config() or {}), "parts": parts}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        if compat.has_own_build(self):
+        if _keras.has_own_build(self):
             super().build_from_config({n: v for n, v in config.items() if n != "parts"})
         _building.build_parts(self, _codec.decode(config["parts"]))
         self.built = True
@@ -206,7 +206,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
         places = _places.variable_places(_places.layer_places(self))
         place_of = {id(variable): place for place, variable in places.items()}
         targets = [
-            [name, [place_of[id(each)] for each in compat.optimized_variables(optimizer)]]
+            [name, [place_of[id(each)] for each in _keras.optimized_variables(optimizer)]]
             for name, optimizer in members_of(self.optimizer).items()
             if optimizer.built
         ]
@@ -253,12 +253,12 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
     def __testing(self) -> Iterator[None]:
         self.__require("test_step", "Evaluation")
         progress, previous = self._kerasx, self._kerasx.phase
-        compat.sync_state(self)
+        _keras.sync_state(self)
         progress.phase = progress.test
         try:
             yield
         finally:
-            compat.sync_state(self)
+            _keras.sync_state(self)
             progress.phase = previous
 
     @contextlib.contextmanager
@@ -274,9 +274,9 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
                     f"Call `fit` or `evaluate`, which prepare `{name}` for the data."
                 )
             record, logs = self.__take_step(portable, data, phase, is_rehearsal=False)
-            return phase.logbook.record(record, logs, compat.loss_tracker(self), _rows(data))
+            return phase.logbook.record(record, logs, _keras.loss_tracker(self), _rows(data))
 
-        undo = compat.shadow(self, name, _backend.native_step(self, step, phase.training))
+        undo = _keras.shadow(self, name, _backend.native_step(self, step, phase.training))
         try:
             yield
         finally:
@@ -307,9 +307,9 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
             rehearsals.append(self.__take_step(portable, data, phase, is_rehearsal=True))
             return {}
 
-        compat.sync_state(self)
+        _keras.sync_state(self)
         with _optimizers.strategy_scope(self):
-            if not self.built and compat.has_own_build(self):
+            if not self.built and _keras.has_own_build(self):
                 x, _, _ = keras.utils.unpack_x_y_sample_weight(phase.batch)
                 self.build(keras.tree.map_structure(lambda part: tuple(part.shape), x))
             before = len(self.variables)
@@ -317,7 +317,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
             if len(self.variables) != before:
                 # The step may have listed a layer's variables before the layer had any.
                 _backend.rehearse(self, lambda data: rehearse(data), phase.batch)
-            compat.mark_built(self)
+            _keras.mark_built(self)
             step, logs = rehearsals[-1]
             if phase.training:
                 if self._kerasx.auto_scale_loss:  # Some layers may only now exist.
@@ -327,7 +327,7 @@ class PortableTrainer(compat.BuildsItself, keras.Model):
                 if step.term_names != phase.logbook.term_names:
                     self.test_function = None  # Its `loss` may be the sum of these terms.
             phase.logbook.plan(step, logs, [metric.name for metric in self.__keras_metrics()])
-        if compat.compiled_metrics(self) and step.metric_results is None:
+        if _keras.compiled_metrics(self) and step.metric_results is None:
             method = "train_step" if phase.training else "test_step"
             warn(
                 f"The compiled metrics aren't logged, as `{method}` never calls `compute_metrics`."

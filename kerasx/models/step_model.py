@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from kerasx import _keras_compat as compat
+from kerasx import _keras
 from kerasx.losses._terms import as_loss
 from kerasx.models import _backend, _compiling
 from kerasx.models._step import LossFn, Step, check_count, zero_filled
@@ -165,7 +165,7 @@ class StepModel(PortableTrainer):
         Returns:
             The loss of the batch that the step sees.
         """
-        return compat.undivided(as_loss(loss)(y_true, y_pred, sample_weight))
+        return _keras.undivided(as_loss(loss)(y_true, y_pred, sample_weight))
 
     def compute_loss(
         self,
@@ -176,10 +176,10 @@ class StepModel(PortableTrainer):
         training: bool = True,
     ) -> Any:
         """The `mean_loss` of the compiled `loss`. Regularizers are for `minimize` to add."""
-        if (compiled := compat.compiled_loss(self)) is None:
+        if (compiled := _keras.compiled_loss(self)) is None:
             raise ValueError("`compute_loss` needs a `loss` in `compile`.")
         value = compiled(y, y_pred, sample_weight)
-        return ops.zeros(()) if value is None else compat.undivided(value)
+        return ops.zeros(()) if value is None else _keras.undivided(value)
 
 
 # Functions, not methods, so that they take no name that a subclass might want.

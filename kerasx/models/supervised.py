@@ -8,9 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _keras_compat as compat
-from kerasx import _optimizers
+from kerasx import _keras
 from kerasx._messages import check_choice
+from kerasx._model import _optimizers
 from kerasx.losses import _terms
 from kerasx.losses.combined import Combined
 from kerasx.models.step_model import StepModel
@@ -98,7 +98,7 @@ class Supervised(StepModel):
         """The weight that each term of a list or `Combined` has now, scheduled and learned too."""
         if not isinstance(self.loss, Combined):
             return {}
-        compat.sync_state(self)
+        _keras.sync_state(self)
         with self.loss_state.driving(self.loss):
             weights = self.loss.get_weights()
         if (learned := self.loss_state.log_variances) is not None:
@@ -129,13 +129,13 @@ class Supervised(StepModel):
         with self.loss_state.driving(self.loss):
             if isinstance(self.loss, Combined):
                 values = self.loss.terms(y, y_pred, row_weights)
-                terms = {f"{name}_loss": compat.undivided(v) for name, v in values.items()}
+                terms = {f"{name}_loss": _keras.undivided(v) for name, v in values.items()}
                 total = self.loss.total(list(terms.values()), self.loss_state.log_variances)
             elif not isinstance(self.loss, dict) and _count(y) != _count(y_pred):
                 if self._has_loss_weights:
                     raise ValueError("For `loss_weights` with these labels, pass `loss` as a list.")
                 loss = _terms.as_loss(self.loss)
-                total = compat.undivided(_terms.evaluate(loss.name, loss, y, y_pred, row_weights))
+                total = _keras.undivided(_terms.evaluate(loss.name, loss, y, y_pred, row_weights))
             else:
                 total = self.compute_loss(x, y, y_pred, sample_weight, training)
         return total, (terms, y, y_pred)

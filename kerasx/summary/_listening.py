@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _arrays
-from kerasx import _keras_compat as compat
+from kerasx import _keras
 from kerasx._messages import warn
+from kerasx._model import _arrays
 from kerasx.summary._encoding import Series
 
 Listener = Callable[[Series, Any], None]
@@ -23,7 +23,7 @@ _callbacks: dict[Listener, tuple[int, set[str]]] = {}
 def report(series: Series, value: Any) -> None:
     if _step:
         _step(series, value)
-    elif _callbacks and not compat.is_in_model_call():
+    elif _callbacks and not _keras.is_in_model_call():
         for listener in filter(is_in_audience, _callbacks):
             _, warned = _callbacks[listener]
             if not _is_symbolic(value):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kerasx import _processes
-from kerasx._clock import Clock
+from kerasx._fit._clock import Clock
 from kerasx._messages import warn
+from kerasx._model import _processes
 from kerasx.summary import _encoding, _listening
 from kerasx.summary._encoding import Series, Summary
 from kerasx.summary._event_files import EventFile, Moment, cut_after

@@ -11,10 +11,12 @@ from typing import Any
 
 import keras
 
-from kerasx import _arrays, _executions
-from kerasx import _keras_compat as compat
-from kerasx._executions import Function, Phase
+from kerasx import _keras
+from kerasx._fit import _executions
+from kerasx._fit._executions import Phase
+from kerasx._fit._hooks import Function
 from kerasx._messages import warn
+from kerasx._model import _arrays
 from kerasx.summary import _encoding, _listening
 from kerasx.summary._encoding import Series, Summary
 from kerasx.summary._native import UNKNOWN_STEP, Catcher
@@ -137,7 +139,7 @@ class Recorder:
         return recorded_step
 
     def _hear(self, series: Series, value: Any) -> None:
-        if compat.is_inferring_shapes():
+        if _keras.is_inferring_shapes():
             return
         self._seen.add(series)
         if not self._is_recording:

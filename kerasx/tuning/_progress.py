@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from kerasx.checkpoints import _codec, _commit, _format
-from kerasx.checkpoints._history import storable
-from kerasx.checkpoints._store import Store
+from kerasx.checkpoints._state._history import storable
+from kerasx.checkpoints._storage import _codec, _commit, _format
+from kerasx.checkpoints._storage._store import Store
 
 _FOLDER = "resume"
 _RECORD = "progress.json"

@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import keras_tuner
 
-from kerasx import _arrays, _places
-from kerasx import _keras_compat as compat
-from kerasx._fit import FitCallback, Logs
-from kerasx._messages import warn
+from kerasx import _keras
+from kerasx._fit._hooks import Logs
+from kerasx._model import _arrays, _places
 from kerasx.callbacks import ModelCheckpoint
-from kerasx.checkpoints import _commit, _tracking
 from kerasx.checkpoints._filepath import Filepath, escaped
+from kerasx.checkpoints._storage import _commit
+from kerasx.checkpoints._storage._store import Store, readable_states
 from kerasx.data import Batches
 from kerasx.data._feed import Feed
 from kerasx.tuning._progress import Progress
@@ -41,7 +41,7 @@ class TrialCheckpoint(ModelCheckpoint):
         self._states, self._subfolder = states, subfolder
         self._weights_file, self._objective = weights_file, objective
         self.leave_fits: Callable[[], None] = lambda: None
-        self._fits = 0
+        self._fits, self._has_trained = 0, True
         self._rewound: list[Feed] = []
 
     def state_dict(self) -> dict[str, Any]:
@@ -62,41 +62,44 @@ class TrialCheckpoint(ModelCheckpoint):
     def is_first_start(self) -> bool:
         return not (self._states / f"fit{self._fits}.begun").exists()
 
-    def follow(self, candidates: Iterable[Any]) -> None:
-        """Tracks all that can be tracked. Data starts over in each execution."""
-        found = keras.tree.flatten(list(candidates))
-        feeds = [each for each in found if isinstance(each, Feed)]
-        for feed in feeds:
-            if not any(feed is each for each in self._rewound):
-                self._rewound.append(feed)
-                feed.go_to(0)
-        callbacks = (each for each in found if isinstance(each, keras.callbacks.Callback))
-        stock = [each for each in callbacks if not isinstance(each, FitCallback)]
-        self.track = [*feeds, *filter(_tracking.is_trackable, stock)]
+    def rewind(self, candidates: Iterable[Any]) -> None:
+        """Data starts over in each execution."""
+        for each in keras.tree.flatten(list(candidates)):
+            if isinstance(each, Feed) and not any(each is other for other in self._rewound):
+                self._rewound.append(each)
+                each.go_to(0)
 
     def join_fits_of(self, model: keras.Model) -> None:
-        """Steps into `model.fit`, where alone the data and all the callbacks can be seen."""
+        """Steps into `model.fit`, as a hypermodel need not pass its callbacks on."""
         self.built_model, fit = model, model.fit
 
         def joined_fit(*args: Any, **kwargs: Any) -> Any:
             if len(args) > 2 and list(inspect.signature(fit).parameters)[:2] != ["x", "y"]:
-                return fit(*args, **kwargs)  # Not Keras's arguments.
+                return fit(*args, **kwargs)  # These are not Keras's arguments.
             names = list(inspect.signature(keras.Model.fit).parameters)[1:]
-            arguments = _with_batches({**dict(zip(names, args, strict=False)), **kwargs})
+            arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+            if self._was_on_batches():
+                arguments = _with_batches(arguments)
             given = keras.tree.flatten(arguments.pop("callbacks", None) or [])
             callbacks = [each for each in given if each is not self]
             data = arguments.pop("x", None)
-            self.follow([data, arguments.get("validation_data"), callbacks])
+            self.rewind([data, arguments.get("validation_data")])
             return fit(data, callbacks=[*callbacks, self], **arguments)
 
-        self.leave_fits = compat.shadow(model, "fit", joined_fit)
+        self.leave_fits = _keras.shadow(model, "fit", joined_fit)
 
-    def set_params(self, params: dict[str, Any]) -> None:
-        super().set_params(params)
-        self._fit.trial = self
-        # Without `join_fits_of`, the hypermodel may have left some out.
-        self.track = [each for each in self.track if getattr(each, "params", params) is params]
-        self._not_listed_before = []
+    def _was_on_batches(self) -> bool:
+        """Whether this `fit` goes on from a state in which arrays were served by `Batches`."""
+        states = Store(self._states / f"fit{self._fits}").states()
+        return any("Batches" in each.content["tracked"] for each in readable_states(states[-1:]))
+
+    def _prepare(self) -> None:
+        # Of a hypermodel's own loop, it keeps only the best weights.
+        if self._fit.running:
+            super()._prepare()
+
+    def _stepped(self) -> None:
+        """Its states are saved by epochs and by the clock only."""
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
@@ -110,18 +113,13 @@ class TrialCheckpoint(ModelCheckpoint):
             with _commit.committing(self._weights_file, self._states.parent) as staged:
                 model.save_weights(str(staged))
             self.best_score = self.best_score if score is None else score
-        if self.params is not None:  # A hypermodel with a loop of its own calls only this hook.
+        if self._fit.running:
             super().on_epoch_end(epoch, logs)
 
     def _ready(self) -> None:
-        (self._states / f"fit{self._fits}.begun").touch()
-        self._fits, self._has_trained = self._fits + 1, False
-        is_tracked = self._fit.feed or any(isinstance(each, Feed) for each in self.track)
-        if self._fit.model is not self.built_model and not is_tracked:
-            warn(
-                "`HyperModel.fit` trains another model than it was given, so the tuner can't see "
-                "the data, whose order a restart won't repeat. Give `search` a kerasx dataset."
-            )
+        if self._fit.running:
+            (self._states / f"fit{self._fits}.begun").touch()
+            self._fits, self._has_trained = self._fits + 1, False
 
     def _batch_begin(self) -> None:
         if self._has_trained:
@@ -140,13 +138,13 @@ class TrialCheckpoint(ModelCheckpoint):
 
 
 def _with_batches(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Keras shuffles arrays in an order that no restart can repeat."""
+    """kerasx 0.1.0 trained on arrays in this way, and its trials go on as they began."""
     parts = tuple(arguments.get(name) for name in ("x", "y", "sample_weight"))
     leaves = [leaf for leaf in keras.tree.flatten(parts) if leaf is not None]
     if not leaves or not all(map(_arrays.is_dense_rows, leaves)):
         return arguments
     if (split := arguments.pop("validation_split", 0)) and arguments.get("validation_data") is None:
-        parts, arguments["validation_data"] = compat.split_for_validation(parts, split)
+        parts, arguments["validation_data"] = _keras.split_for_validation(parts, split)
     size, shuffle = arguments.get("batch_size") or 32, bool(arguments.get("shuffle", True))
     others = {name: arguments[name] for name in arguments.keys() - {"y", "sample_weight"}}
     return {**others, "x": Batches(*parts, batch_size=size, shuffle=shuffle)}

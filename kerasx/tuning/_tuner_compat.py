@@ -15,7 +15,7 @@ from keras_tuner.oracles import BayesianOptimizationOracle, GridSearchOracle, Hy
 from keras_tuner.src.distribute import utils as cluster
 from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 
-from kerasx.checkpoints import _codec, _commit
+from kerasx.checkpoints._storage import _codec, _commit
 
 PARENT = "tuner/trial_id"
 

@@ -14,12 +14,13 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FatalValueError
 
-from kerasx import _generators
 from kerasx._messages import warn
+from kerasx._model import _generators
 from kerasx.callbacks import ModelCheckpoint
-from kerasx.checkpoints import CheckpointError, _tracking
+from kerasx.checkpoints import CheckpointError
 from kerasx.checkpoints._filepath import check_local
-from kerasx.checkpoints._lock import Lock
+from kerasx.checkpoints._state._stateful import Stateful, as_stateful
+from kerasx.checkpoints._storage._lock import Lock
 from kerasx.data._feed import Feed
 from kerasx.tuning import _outputs, _tuner_compat
 from kerasx.tuning._progress import Progress
@@ -57,7 +58,7 @@ class Resumable(_tuner_compat.Seams):
             kwargs["overwrite"] = False  # That is for the chief: a restart must not wipe the rest.
         self._checkpoint: TrialCheckpoint | None = None
         self._number = -1
-        self._first_states: list[tuple[_tracking.Stateful, Any]] = []
+        self._first_states: list[tuple[Stateful, Any]] = []
         super().__init__(*args, **kwargs)
 
     @functools.wraps(keras_tuner.Tuner.search)
@@ -161,7 +162,7 @@ class Resumable(_tuner_compat.Seams):
             self.oracle.objective,
             self.save_every_seconds,
         )
-        checkpoint.follow([*args, *kwargs.values()])
+        checkpoint.rewind([*args, *kwargs.values()])
         try:
             callbacks = [*kwargs.pop("callbacks"), checkpoint]
             result = super().run_execution(trial, *args, callbacks=callbacks, **kwargs)
@@ -177,7 +178,7 @@ class Resumable(_tuner_compat.Seams):
         """What the callbacks' copies still share starts each execution as it started the search."""
         tracked = (item for n in callbacks if isinstance(n, ModelCheckpoint) for item in n.track)
         shared = (n for n in tracked if not isinstance(n, keras.callbacks.Callback | Feed))
-        adapters = map(_tracking.adapt, shared)
+        adapters = filter(None, map(as_stateful, shared))
         self._first_states = [(each, copy.deepcopy(each.state_dict())) for each in adapters]
 
 

@@ -222,6 +222,7 @@ def test_awkward_paths_and_a_moved_run(name):
         ({"resume": "yes"}, "resume='yes'"),
         ({"initial_value_threshold": "0.5"}, "initial_value_threshold='0.5'"),
         ({"metadata": {"f": print}}, "`metadata` must be JSON"),
+        ({"ignore": keras.callbacks.EarlyStopping()}, "`ignore` must be a list"),
         ({"track": [X]}, "state_dict.*ndarray"),
         ({"track": keras.callbacks.EarlyStopping()}, "must be a list"),
     ],
@@ -237,11 +238,9 @@ class Unsaveable(Scripted):
 
 
 def test_bad_setups_fail_before_training_and_leave_nothing():
-    model, stop, odd = linear(), keras.callbacks.EarlyStopping(), Unsaveable([])
+    model, odd = linear(), Unsaveable([])
     Path("file").touch()
     for callbacks, message in [
-        ([ModelCheckpoint("run", track=[stop]), stop], "EarlyStopping comes after it"),
-        ([ModelCheckpoint("run", track=[stop])], "EarlyStopping is not there"),
         (
             [odd, ModelCheckpoint("run", track=[odd])],
             r"state_dict\(\)\['inner'\]\[0\] of type object",

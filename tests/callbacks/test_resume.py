@@ -27,6 +27,7 @@ from tests.support import (
     linear,
     only_on,
     outcome,
+    restart,
     stop_at,
     train,
 )
@@ -125,6 +126,7 @@ def unbuilt(seed):
 
 def test_an_unbuilt_subclassed_model():
     resumed = assert_resumes(unbuilt)
+    restart()
     finished = unbuilt(2)
     with pytest.warns(KerasxWarning, match="nothing is trained"):
         train(finished)
@@ -176,6 +178,7 @@ def test_a_run_that_stopped_early_stays_stopped_with_its_best_weights():
 
     first, again = linear(), linear(1)
     assert fit(first).epoch == [0, 1, 2, 3]
+    restart()
     with pytest.warns(KerasxWarning, match="stopped early after epoch 4"):
         fit(again)
     assert outcome(again) == outcome(first)
@@ -224,7 +227,7 @@ def test_a_later_fit_goes_on_with_the_live_weights(capsys):
     assert model.fit(data, epochs=3, callbacks=[save], verbose=0).epoch == [0, 1, 2]
     assert model.layers[0].bias.numpy() == [7.0]
     assert "with the live weights" in capsys.readouterr().out
-    with pytest.warns(KerasxWarning, match="takes a new folder"):
+    with pytest.warns(KerasxWarning, match="call `compile` again"):
         model.fit(data, epochs=3, callbacks=[save], verbose=0)
     assert model.fit(data, epochs=2, verbose=0).epoch == [0, 1], "the epoch applied to one fit"
     assert train(model, "next phase", epochs=1).epoch == [0]
@@ -247,7 +250,7 @@ def test_resuming_prints_one_line(capsys):
     [line] = capsys.readouterr().out.splitlines()
     assert "after epoch 1, at step 2" in line
     assert "epoch-0001-step-00000002" in line
-    assert "Not restored: the data's order" in line
+    assert "Not restored" not in line
 
 
 def test_a_model_that_does_not_fit_changes_nothing():
@@ -256,6 +259,7 @@ def test_a_model_that_does_not_fit_changes_nothing():
 
     fit(classifier())
     files = files_under("run")
+    restart()
     wider = classifier(width=7)
     weights = wider.get_weights()
     with pytest.raises(checkpoints.CheckpointError, match=r"kernel.*\(4, 7\), and \(4, 6\)"):
@@ -279,6 +283,7 @@ def test_the_saved_frozen_set_wins_and_slots_stay_with_their_variables():
 
     train(whole := make_model(0), "whole")
     train(make_model(0), epochs=1)
+    restart()
     resumed = make_model(1)
     with pytest.warns(KerasxWarning, match="frozen set differs"):
         train(resumed)

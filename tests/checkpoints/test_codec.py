@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from kerasx.checkpoints import _codec
+from kerasx.checkpoints._storage import _codec
 
 LEAVES = [
     *(None, True, 2**80, -0.0, 0.1, float("inf"), float("nan"), "007", "é\n\ud800", b"\xff\x00"),

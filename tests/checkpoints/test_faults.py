@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from kerasx import KerasxWarning, checkpoints
-from kerasx.checkpoints import _format, _series
+from kerasx.checkpoints import _destination
+from kerasx.checkpoints._storage import _format
 from tests import children
 from tests.support import (
     At,
@@ -98,7 +99,7 @@ def test_a_full_disk_raises_in_fit_and_leaves_the_earlier_states(tmp_path):
 
 @pytest.mark.parametrize("quick_to_sync", [0, 1 << 30])
 def test_each_file_is_synced_before_it_gets_its_name(monkeypatch, quick_to_sync):
-    monkeypatch.setattr(_series, "_QUICK_TO_SYNC", quick_to_sync)
+    monkeypatch.setattr(_destination, "_QUICK_TO_SYNC", quick_to_sync)
     synced, committed = set(), []
     fsync, replace = os.fsync, os.replace
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import keras
 
-from kerasx import _generators
 from kerasx.data._feed import Feed
 from kerasx.data._reading import Position
 from kerasx.data._sources.base import Key, Source, Stream
+from kerasx.data._sources.drawn import DrawnSource
 from kerasx.data._sources.py_dataset import PyDatasetSource
 from kerasx.data._sources.tf_data import TFDataSource
 from kerasx.data._sources.torch_loader import DataLoaderSource
 
-__all__ = ["Source", "adapt"]
+__all__ = ["Source", "adapt", "is_data_loader", "is_tf_dataset"]
 
 
 def adapt(source: Any, shuffle: bool, trained: Callable[[], Position | None]) -> Source:
@@ -33,9 +33,9 @@ def adapt(source: Any, shuffle: bool, trained: Callable[[], Position | None]) ->
         )
     if isinstance(source, Feed):
         return FeedSource(source)
-    if _is_instance(source, "tensorflow", "data", "Dataset"):
+    if is_tf_dataset(source):
         return TFDataSource(source, trained)
-    if _is_instance(source, "torch", "utils", "data", "DataLoader"):
+    if is_data_loader(source):
         return DataLoaderSource(source)
     if _is_instance(source, "grain", "MapDataset"):
         return GrainSource(source)
@@ -47,6 +47,14 @@ def adapt(source: Any, shuffle: bool, trained: Callable[[], Position | None]) ->
             f"in `kerasx.data.Batches`. Received: source of type {type(source).__name__}"
         )
     return Stream(source)
+
+
+def is_tf_dataset(value: object) -> bool:
+    return _is_instance(value, "tensorflow", "data", "Dataset")
+
+
+def is_data_loader(value: object) -> bool:
+    return _is_instance(value, "torch", "utils", "data", "DataLoader")
 
 
 def _is_instance(value: object, module: str, *names: str) -> bool:
@@ -87,36 +95,26 @@ class GrainSource(Source):
             yield batch
 
 
-def _own_pass(made: Source, number: int) -> int:
-    """An object that was made for a pass has no earlier ones to catch up on."""
-    return 0 if made.remembers_passes else number
-
-
-class FunctionSource(Source):
+class FunctionSource(DrawnSource):
     """A source of its own for each pass."""
 
-    is_drawn_anew = True
-
     def __init__(self, function: Callable[[int], Any], adapt: Callable[[Any], Source]) -> None:
-        self._function, self._adapt = function, adapt
+        super().__init__(function, adapt)
         self._lengths: dict[int, int | None] = {}
-        self._unread: dict[Key, Source] = {}
-        self._last: Source | None = None
 
     def length(self, number: int, seed: Key) -> int | None:
         if number not in self._lengths:
-            self._unread = {(*seed, number): self._make(number, seed)}
+            source = self.draw(number, seed)
+            self._lengths[number] = source.length(_own_pass(source, number), (*seed, number))
         return self._lengths[number]
 
     def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
-        source = self._last = self._unread.pop((*seed, number), None) or self._make(number, seed)
+        source = self.draw(number, seed, again=self.is_spent)
+        self.is_spent = True
+        self._lengths[number] = source.length(_own_pass(source, number), (*seed, number))
         return source.read(_own_pass(source, number), start, (*seed, number))
 
-    def vary(self, batch: Any) -> Any:
-        return self._last.vary(batch) if self._last else batch
 
-    def _make(self, number: int, seed: Key) -> Source:
-        with _generators.seeded((*seed, number)):
-            source = self._adapt(self._function(number))
-        self._lengths[number] = source.length(_own_pass(source, number), (*seed, number))
-        return source
+def _own_pass(made: Source, number: int) -> int:
+    """An object that was made for a pass has no earlier ones to catch up on."""
+    return 0 if made.remembers_passes else number

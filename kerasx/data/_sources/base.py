@@ -11,8 +11,8 @@ from typing import Any
 
 import keras
 
-from kerasx import _generators
-from kerasx import _keras_compat as compat
+from kerasx import _keras
+from kerasx._model import _generators
 
 # Names a stream of random numbers.
 Key = tuple[int, ...]
@@ -71,7 +71,7 @@ def seeded_iterator(batches: Iterable[Any], key: Key) -> Iterator[Any]:
 def replay(batches: Iterator[Any], count: int) -> Iterator[Any]:
     """Drops the batches that have been trained on, with a progress bar."""
     if count:
-        compat.print_message(f"Replaying {count} batches of the data, without training:")
+        _keras.print_message(f"Replaying {count} batches of the data, without training:")
         bar, done = keras.utils.Progbar(count, unit_name="batch"), 0
         for done, _ in enumerate(itertools.islice(batches, count), 1):
             bar.update(done)

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _generators
 from kerasx._messages import warn
+from kerasx._model import _generators
 from kerasx.data._sources.base import Key, Source, outlast_group_signals
 
 _worker_dataset: Any = None

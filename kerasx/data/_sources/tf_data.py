@@ -6,13 +6,11 @@ from typing import Any
 
 import keras
 
-from kerasx import _keras_compat as compat
+from kerasx import _keras
 from kerasx._messages import warn
 from kerasx.data._reading import Position
 from kerasx.data._sources.base import Key, Source, replay
 
-# Stages that don't open their input exactly once, at their start.
-_LAZY_STAGES = ("Repeat", "Concatenate", "Cache", "DirectedInterleave", "Snapshot")
 _RECENT_BYTES = 32 << 20
 
 
@@ -67,7 +65,7 @@ class TFDataSource(Source):
         if position == self._next:
             return
         if position < self._next:
-            if any(_is_kind(stage, "Shuffle") for stage in _stages(self._dataset)):
+            if _keras.Pipeline(self._dataset).shuffles:
                 warn(
                     "A shuffled tf.data dataset can't go back to a batch that it has passed, so "
                     "the order differs from the saved run's. Make the dataset anew, or pass a "
@@ -78,21 +76,18 @@ class TFDataSource(Source):
         must_read_all = position.passes > max(self._next.passes, 0) and self._reshuffles_lazily()
         while self._next.passes < position.passes:
             if must_read_all and self._next.passes >= 0:
-                compat.print_message(f"Replaying pass {self._next.passes + 1} of the data.")
+                _keras.print_message(f"Replaying pass {self._next.passes + 1} of the data.")
                 collections.deque(self._iterator, maxlen=0)
             self._iterator, self._next = iter(self._dataset), Position(self._next.passes + 1)
         replay(self._iterator, position.batch - self._next.batch)
         self._next = position
 
     def _reshuffles_lazily(self) -> bool:
-        """Whether opening an iterator isn't enough to move all the shuffles on by a pass."""
         import tensorflow as tf
 
-        stages = list(_stages(self._dataset))
-        if any(stage.cardinality() == tf.data.INFINITE_CARDINALITY for stage in stages):
-            return False
-        lazy = (stage for stage in stages if _is_kind(stage, *_LAZY_STAGES))
-        return any(_is_kind(inner, "Shuffle") for stage in lazy for inner in _stages(stage))
+        pipeline = _keras.Pipeline(self._dataset)
+        sizes = (stage.cardinality() for stage in pipeline.stages)
+        return tf.data.INFINITE_CARDINALITY not in sizes and pipeline.reshuffles_lazily()
 
     def _remember(self, position: Position, batch: Any) -> None:
         self._recent[position] = batch
@@ -102,16 +97,6 @@ class TFDataSource(Source):
             if next(iter(self._recent)) >= trained:
                 break
             self._recent_bytes -= _size(self._recent.popitem(last=False)[1])
-
-
-def _stages(dataset: Any) -> Iterator[Any]:
-    yield dataset
-    for source in compat.tf_dataset_inputs(dataset):
-        yield from _stages(source)
-
-
-def _is_kind(stage: Any, *kinds: str) -> bool:
-    return any(kind in type(stage).__name__ for kind in kinds)
 
 
 def _size(batch: Any) -> int:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerasx import _generators
+from kerasx._model import _generators
 from kerasx.data._sources.base import Key, Source, outlast_group_signals, replay, seeded_iterator
 
 

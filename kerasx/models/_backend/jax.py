@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import keras
 
-from kerasx import _keras_compat as compat
+from kerasx import _keras
 
 Step = Callable[[Any], dict[str, Any]]
 State = tuple[list[Any], ...]
@@ -25,7 +25,7 @@ def native_step(
         ]
         with keras.StatelessScope(pairs) as scope:
             logs = step(data)
-        if set(compat.scope_values(scope)) - {id(variable) for variable, _ in pairs}:
+        if set(_keras.scope_values(scope)) - {id(variable) for variable, _ in pairs}:
             raise ValueError(
                 "The step assigns to a variable or updates a metric that is no part of the model, "
                 "and on JAX that would be lost. Make it an attribute of the model."
@@ -46,21 +46,21 @@ def rehearse(model: keras.Model, step: Step, batch: Any) -> None:
 def differentiate(
     objective: Callable[[], tuple[Any, Any]], variables: Sequence[keras.Variable]
 ) -> tuple[list[Any], Any]:
-    outer = compat.scope_values(compat.current_scope())
+    outer = _keras.scope_values(_keras.current_scope())
 
     is_connected: list[bool] = []
 
     def function(values: list[Any]) -> tuple[Any, Any]:
         start = {**outer, **dict(zip(map(id, variables), values, strict=True))}
         with keras.StatelessScope() as scope:
-            compat.scope_values(scope).update(start)
+            _keras.scope_values(scope).update(start)
             loss, aux = objective()
         # JAX would give zeros. A loss that depends on the values is a tracer of their kind.
         is_connected.append(type(loss) is type(values[0]))
-        ended = compat.scope_values(scope)
+        ended = _keras.scope_values(scope)
         assigned = {key: value for key, value in ended.items() if value is not start.get(key)}
         # A mask is an attribute of a tensor, and wouldn't come out with it.
-        masks = [compat.get_mask(leaf) for leaf in jax.tree.leaves(aux)]
+        masks = [_keras.get_mask(leaf) for leaf in jax.tree.leaves(aux)]
         return loss, (aux, masks, assigned)
 
     values = [variable.value for variable in variables]
@@ -68,7 +68,7 @@ def differentiate(
     outer.update(assigned)
     for leaf, mask in zip(jax.tree.leaves(aux), masks, strict=True):
         if mask is not None:
-            compat.set_mask(leaf, mask)
+            _keras.set_mask(leaf, mask)
     return gradients if all(is_connected) else [None] * len(variables), aux
 
 
@@ -76,7 +76,7 @@ def apply(
     optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[keras.Variable]
 ) -> None:
     given = dict(zip(map(id, variables), gradients, strict=True))
-    targets, state = compat.optimized_variables(optimizer), optimizer.variables
+    targets, state = _keras.optimized_variables(optimizer), optimizer.variables
     with warnings.catch_warnings():
         # The optimizer's other variables are for another call in the step.
         warnings.filterwarnings("ignore", "Gradients do not exist")

@@ -4,7 +4,7 @@ from typing import Any
 import keras
 import torch
 
-from kerasx import _generators, _processes
+from kerasx._model import _generators, _processes
 
 Step = Callable[[Any], dict[str, Any]]
 

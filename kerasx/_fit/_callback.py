@@ -1,0 +1,103 @@
+"""The base of kerasx's callbacks, which makes a `Fit` of the list that they are in."""
+
+import copy
+import functools
+from typing import Any, ClassVar, Self
+
+import keras
+
+from kerasx import _keras
+from kerasx._fit._fit import HOOKS, Fit, Tell
+from kerasx._fit._hooks import Hooks
+
+_RELAY = "_kerasx_relay"
+
+
+class FitCallback(Hooks, keras.callbacks.Callback):
+    """A subclass uses Keras's hooks where its place in the list matters, and else `Hooks`."""
+
+    # These attributes change in a `fit`, and are no state of a subclass's.
+    _PLUMBING: ClassVar[tuple[str, ...]] = ("_fit", "_relay")
+
+    _fit: Fit
+    _relay: "Relay"
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        # A script's own loop may call the hooks of a callback that is in no list.
+        *inner, driver = dict.fromkeys([self, *_keras.lists_being_set_up()])
+        for each in inner:
+            Relay.remove(each)
+        self._relay = Relay.of(driver)
+        if self not in self._relay.members:
+            self._relay.members.append(self)
+
+    def _shared(self) -> list[Any]:
+        """What a deep copy, such as a tuner makes for each trial, has in common with this one."""
+        return []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        for each in self._shared():
+            memo.setdefault(id(each), each)
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no model yet."""
+        own = {"_fit", "_relay", _RELAY, *(HOOKS if _RELAY in vars(self) else ())}
+        state = {name: value for name, value in vars(self).items() if name not in own}
+        return {**state, **dict.fromkeys(_keras.plumbing(keras.callbacks.Callback()))}
+
+
+class Relay:
+    """Passes the calls of a list's hooks to a `Fit`: a new one each time that training begins."""
+
+    def __init__(self, driver: keras.callbacks.Callback) -> None:
+        self.members: list[FitCallback] = []
+        self._driver = driver
+        self._fit: Fit | None = None
+        self._undo = [
+            _keras.shadow(driver, hook, functools.partial(self._call, hook, getattr(driver, hook)))
+            for hook in HOOKS
+        ]
+
+    @classmethod
+    def of(cls, driver: keras.callbacks.Callback) -> "Relay":
+        if _RELAY not in vars(driver):
+            vars(driver)[_RELAY] = cls(driver)
+        return vars(driver)[_RELAY]
+
+    @staticmethod
+    def remove(driver: keras.callbacks.Callback) -> None:
+        if relay := vars(driver).pop(_RELAY, None):
+            relay._close()
+            for undo in relay._undo:
+                undo()
+
+    def _call(self, hook: str, tell: Tell, *arguments: Any, **keywords: Any) -> None:
+        fit = self._fit
+        if hook == "on_train_begin" or not (fit and fit.is_open):
+            fit = self._begin()
+        with fit.guard:
+            getattr(fit, hook)(tell, *arguments, **keywords)
+
+    def _begin(self) -> Fit:
+        self._close()
+        self._fit = fit = Fit(self._driver, list(self.members))
+        for member in self.members:
+            if sum(each is member for each in fit.callbacks) > 1:
+                raise ValueError(f"A {type(member).__name__} is listed twice in `callbacks`.")
+            if earlier := vars(member).get("_fit"):
+                earlier.close()  # An interrupt between two guards has left it open.
+            member._fit = fit
+        with fit.guard:
+            fit.begin()
+        return fit
+
+    def _close(self) -> None:
+        if self._fit:
+            self._fit.close()

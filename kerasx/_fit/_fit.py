@@ -1,0 +1,268 @@
+"""One call of `model.fit`, as kerasx's callbacks in it share it."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import keras
+
+from kerasx import _keras
+from kerasx._fit import _executions
+from kerasx._fit._clock import clock_of
+from kerasx._fit._guard import Guard
+from kerasx._fit._hooks import Hooks, Logs
+from kerasx._fit._watching import Watch
+
+T = TypeVar("T")
+# One of Keras's hooks on the list of callbacks, which passes the call on to them all.
+Tell = Callable[..., None]
+
+HOOKS = (
+    "on_train_begin",
+    "on_epoch_begin",
+    "on_train_batch_begin",
+    "on_train_batch_end",
+    "on_epoch_end",
+    "on_train_end",
+)
+
+
+class Fit:
+    """Keeps the clock. It is called in place of Keras's `HOOKS`, and tells its `Hooks` around them.
+
+    Attributes:
+        running: Keras's side of it, or None if a loop of the script's own calls the callbacks.
+        executed: The number of batches in the last execution.
+        measured: What `_measure` has added to the last batch's logs.
+        is_paused: Whether training was stopped within the epoch.
+        is_finished: Whether the run has nothing left for this `fit` to train.
+    """
+
+    _by_model: ClassVar[weakref.WeakValueDictionary[int, "Fit"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, driver: keras.callbacks.Callback, members: list[Hooks]) -> None:
+        """`driver` is the list whose hooks are called, or a callback that is in none."""
+        self.model: keras.Model = driver.model
+        self.clock = clock_of(self.model)
+        self.running = _keras.running_fit(driver)
+        self.callbacks = _flattened(driver)
+        self.watch = Watch(self.model)
+        self.guard = Guard(self.close)
+        self.executed = 1
+        self.measured: Logs = {}
+        self.is_open = self.is_paused = self.is_finished = self.is_deferring = False
+        self._driver, self._listeners = driver, list(members)
+        self._raw_logs: Logs = {}  # They count only if no callback has been given them.
+        self._first_epoch: int | None = None
+        self._is_in_batches = self._is_reentering = self._has_begun_epoch = False
+        self._has_epoch_loop = self._can_defer = False
+        self._exits = contextlib.ExitStack()
+
+    def find(self, kind: type[T]) -> list[T]:
+        """kerasx's callbacks of a kind, and their helpers."""
+        return [each for each in self._listeners if isinstance(each, kind)]
+
+    def join(self, helper: Hooks) -> None:
+        """For `_prepare`. The helper is told everything after the callbacks."""
+        self._listeners.append(helper)
+
+    def on_close(self, undo: _keras.Undo) -> None:
+        self._exits.callback(undo)
+
+    @property
+    def epochs(self) -> float:
+        return self.running.arguments["epochs"] if self.running else float("inf")
+
+    @property
+    def source(self) -> Any:
+        """What the script passed as `x`."""
+        return self.running and self.running.training.source
+
+    @property
+    def steps(self) -> int | None:
+        """The number of batches in this epoch, if it is known."""
+        if self.running and isinstance(self.source, _executions.Served):
+            return self.running.training.steps_per_epoch or self.source.epoch_length()
+        return self.running.training.length if self.running else None
+
+    @property
+    def is_epoch_complete(self) -> bool:
+        """False, too, if it can't be known."""
+        if isinstance(self.source, _executions.Served) and self.source.is_pass_over():
+            return True
+        return self.clock.batch >= (self.steps or float("inf"))
+
+    @property
+    def is_stopping(self) -> bool:
+        return getattr(self.model, "stop_training", False)
+
+    @property
+    def logs(self) -> Logs:
+        """Those of the last batch or epoch, with what the callbacks have added."""
+        if self._can_defer:
+            _keras.wait_for_deferred(self._driver)
+        return _keras.plain_logs(self._raw_logs) if self.watch.logs is None else self.watch.logs
+
+    def start_at_epoch(self, epoch: int) -> None:
+        """For `_restore`. If the clock is within that epoch, its batches go on from there."""
+        self._first_epoch = epoch
+
+    # Keras's hooks
+
+    def begin(self) -> None:
+        if unfinished := self._by_model.get(id(self.model)):
+            unfinished.close()
+        self._by_model[id(self.model)], self.is_open = self, True
+        self._can_defer = bool(self.running) and _keras.defers_batches(self._driver)
+        self.clock.batch = 0
+        for each in self._listeners:
+            self.on_close(each._close)
+            each._prepare()
+        if self.running:
+            self._step_into(self.running)
+
+    def on_train_begin(self, tell: Tell, logs: Logs | None = None) -> None:
+        tell(logs)
+        for each in self._listeners:
+            each._restore()
+        for each in self._listeners:
+            each._ready()
+        # A finished run that was stopped within an epoch still validates and ends that epoch.
+        if self.running and self.is_finished and not self.clock.batch:
+            self._first_epoch = int(self.epochs)
+        if self.running and self._first_epoch:
+            self.on_close(self.running.start_at_epoch(self._first_epoch))
+
+    def on_epoch_begin(self, tell: Tell, epoch: int, logs: Logs | None = None) -> None:
+        if self._first_epoch and not self._has_begun_epoch and epoch != self._first_epoch:
+            raise _keras.unsupported(f"its `fit` began at epoch {epoch}, not {self._first_epoch}")
+        if epoch != self.clock.epoch or self.is_paused:
+            self.clock.batch = 0
+        self.clock.epoch, self.is_paused, self._has_begun_epoch = epoch, False, True
+        self._is_in_batches, self._has_epoch_loop = True, False
+        tell(epoch, logs)
+        for each in self._listeners:
+            each._epoch_begun()
+
+    def on_train_batch_begin(self, tell: Tell, batch: int, logs: Logs | None = None) -> None:
+        if self._is_reentering:
+            return _executions.stand_still(self.model, self.logs)
+        if self.running and not self._has_epoch_loop:
+            raise _keras.unsupported(
+                "its `fit` doesn't take its batches from `_enumerate_iterator`"
+            )
+        for each in self._listeners:
+            each._batch_begin()
+        tell(batch, logs)
+        if self.running:
+            self._wrap_execution()
+
+    def on_train_batch_end(self, tell: Tell, batch: int, logs: Logs | None = None) -> None:
+        if self._is_reentering:
+            self._is_reentering, self.model.stop_training = False, self.is_finished
+            return
+        self.clock.step += self.executed
+        self.clock.batch += self.executed
+        if isinstance(self.source, _executions.Served):
+            self.source.count_trained(self.executed)
+        self.measured = {}
+        for each in self._listeners:
+            each._stepped()
+        for each in self._listeners:
+            self.measured.update(each._measure())
+        self._raw_logs = logs = {**(logs or {}), **self.measured}
+        self.watch.logs = None
+        if self._can_defer and any(each._wants_logs() for each in self._listeners):
+            with _keras.without_deferring(self._driver):
+                self.is_deferring = False
+                tell(batch, logs)
+        else:
+            self.is_deferring = self._can_defer
+            tell(batch, logs)
+        for each in self._listeners:
+            each._after_batch()
+
+    def on_epoch_end(self, tell: Tell, epoch: int, logs: Logs | None = None) -> None:
+        self._end_batches()
+        self._raw_logs = logs = {} if logs is None else logs
+        self.watch.logs = None
+        for each in self._listeners:
+            each._summarize(logs)
+        if not self.is_paused:
+            self.clock.epoch, self.clock.batch = epoch + 1, 0
+        tell(epoch, logs)
+        for each in self._listeners:
+            each._after_epoch()
+
+    def on_train_end(self, tell: Tell, logs: Logs | None = None) -> None:
+        tell(logs or self.logs)
+        for each in self._listeners:
+            each._after_training()
+        self.close()
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            del self._by_model[id(self.model)]
+            self._exits.close()
+            self.running = None  # It holds the data.
+
+    # Between Keras's hooks
+
+    def _step_into(self, running: _keras.RunningFit) -> None:
+        self.on_close(running.training.wrap_epochs(self._epoch))
+        self.on_close(running.training.guard(self.guard))
+        self.on_close(running.before_validation(self.guard.around(self._end_batches)))
+        self.on_close(_keras.shadow(self.model, "evaluate", self.guard.around(self.model.evaluate)))
+        watched = list(map(self.watch.around, self._driver.callbacks))
+        self.on_close(_keras.shadow(self._driver, "callbacks", watched))
+
+    def _epoch(self, begin: Callable[[], _keras.Epoch]) -> _keras.Epoch:
+        assert self.running
+        self._has_epoch_loop = True
+        if self.clock.batch:
+            # Keras's loop needs one execution's logs, and a resumed epoch may have no batch left.
+            self._is_reentering = True
+            yield self.running.training.execution(self.clock.batch, itertools.repeat(None))
+        with self.guard:
+            epoch = begin()
+        yield from iter(self.guard.around(lambda: next(epoch, None)), None)
+
+    def _wrap_execution(self) -> None:
+        function = call = _executions.countable_function(self.model)
+        # This can't wait for the call, within which JAX's loop has taken the variables' values.
+        for each in self._listeners:
+            call = each._wrap_step(call)
+
+        def execute(*arguments: Any) -> Any:
+            undo()
+            most = self.model.steps_per_execution
+            result, self.executed = _executions.train(function, call, arguments, most)
+            return result
+
+        is_guarded = keras.backend.backend() != "torch"  # The others' whole loop is.
+        execution = execute if is_guarded else self.guard.around(execute)
+        undo = _keras.shadow(self.model, "train_function", execution)
+
+    def _end_batches(self, is_validated: bool = False) -> None:
+        if not self._is_in_batches:
+            return
+        self._is_in_batches = False
+        for each in self._listeners:
+            each._batches_end()
+        if self.running and self.model.stop_training and not self.is_epoch_complete:
+            self.is_paused = True
+            for each in self._listeners:
+                each._pause()
+        if self.running and is_validated:
+            for each in self._listeners:
+                each._before_validation()
+            self.running.validation()  # An error in making it must close this `fit` too.
+
+
+def _flattened(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
+    if not isinstance(callback, keras.callbacks.CallbackList):
+        return [callback]
+    return [inner for each in callback.callbacks for inner in _flattened(each)]

@@ -1,0 +1,81 @@
+"""Sees which callback stops the training, and the logs as the callbacks leave them."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import keras
+
+from kerasx import _keras
+from kerasx._fit._hooks import Logs
+
+_LOGGING = ("on_train_batch_end", "on_epoch_end")
+_STOPPING = (*_LOGGING, "on_epoch_begin", "on_train_batch_begin", "on_test_end")
+_SCALAR = bool | int | float | str | None
+
+
+@dataclasses.dataclass
+class Stop:
+    """The call in which a callback set `stop_training`.
+
+    Attributes:
+        numbers: The call's arguments before the logs.
+        scalars: The callback's attributes that the call changed, as they were before it.
+        lengths: Likewise, the lengths of its lists.
+    """
+
+    hook: str
+    numbers: list[int]
+    logs: Logs
+    scalars: dict[str, Any]
+    lengths: dict[str, int]
+
+    def is_repeated_by(self, callback: keras.callbacks.Callback, model: keras.Model) -> bool:
+        """Makes the call again, since only the callback knows whether an edit has lifted it."""
+        attributes = vars(callback)
+        attributes.update(self.scalars)
+        for name, length in self.lengths.items():
+            if isinstance(attributes.get(name), list):
+                del attributes[name][length:]
+        getattr(callback, self.hook)(*self.numbers, dict(self.logs))
+        stops, model.stop_training = model.stop_training, False
+        return stops
+
+
+class Watch:
+    def __init__(self, model: keras.Model) -> None:
+        self.logs: Logs | None = None
+        self.stopper: keras.callbacks.Callback | None = None
+        self.stop: Stop | None = None
+        self._model = model
+
+    def around(self, callback: keras.callbacks.Callback) -> Any:
+        """What stands in for a callback in Keras's list."""
+        hooks = [name for name in _STOPPING if _keras.implements(callback, name)]
+        if getattr(callback, "async_safe", False):
+            hooks = [name for name in hooks if name != "on_train_batch_end"]
+        watched = {name: functools.partial(self._call, callback, name) for name in hooks}
+        return _StandIn(callback, watched) if watched else callback
+
+    def _call(self, callback: Any, hook: str, *arguments: Any, **keywords: Any) -> None:
+        before, had_stopped = dict(vars(callback)), self._model.stop_training
+        lengths = {name: len(value) for name, value in before.items() if type(value) is list}
+        getattr(callback, hook)(*arguments, **keywords)
+        *numbers, logs = *arguments, *keywords.values()
+        if hook in _LOGGING:
+            self.logs = logs
+        if self._model.stop_training and not had_stopped:
+            now = vars(callback)
+            changed = before.keys() - _keras.plumbing(callback)
+            changed = {name for name in changed if now.get(name) is not before[name]}
+            scalars = {n: before[n] for n in changed if isinstance(before[n], _SCALAR)}
+            lengths = {n: size for n, size in lengths.items() if len(before[n]) > size}
+            self.stopper, self.stop = callback, Stop(hook, numbers, dict(logs), scalars, lengths)
+
+
+class _StandIn:
+    def __init__(self, callback: keras.callbacks.Callback, hooks: dict[str, Any]) -> None:
+        vars(self).update(hooks, _callback=callback)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_callback"], name)

@@ -1,0 +1,92 @@
+"""Every private name of Keras that kerasx relies on, by subject.
+
+`tests/test_keras.py` holds Keras to each of them, and `_checks.py` does so at run time.
+"""
+
+from kerasx._keras._checks import Undo, shadow, unsupported
+
+try:
+    from kerasx._keras._callbacks import (
+        defers_batches,
+        file_exists,
+        implements,
+        infer_mode,
+        is_remote,
+        open_file,
+        plain_logs,
+        plain_model,
+        plumbing,
+        print_message,
+        wait_for_deferred,
+        without_deferring,
+    )
+    from kerasx._keras._epoch_loop import (
+        Epoch,
+        EpochLoop,
+        Execution,
+        is_endless,
+        split_for_validation,
+    )
+    from kerasx._keras._layers import (
+        has_own_build,
+        is_graph,
+        name_scope,
+        own_trainable_weights,
+        own_variables,
+        set_own_trainable,
+        snake_case,
+        sublayers,
+    )
+    from kerasx._keras._optimizers import (
+        ALL_SLOTS,
+        inner_optimizers,
+        optimized_variables,
+        own_optimizer_variables,
+        settable_learning_rate,
+        unbuild_optimizer,
+    )
+    from kerasx._keras._own_step import (
+        BuildsItself,
+        LowerIsBetter,
+        collecting_losses,
+        compiled_loss,
+        compiled_metrics,
+        forget_compiled_objectives,
+        loss_tracker,
+        mark_built,
+        mark_lower_is_better,
+        metrics_of_submodels,
+    )
+    from kerasx._keras._random import global_seed_state, tf_global_generator
+    from kerasx._keras._running_fit import (
+        RunningFit,
+        calling_loop,
+        is_left_to_keras,
+        lists_being_set_up,
+        running_fit,
+    )
+    from kerasx._keras._scopes import (
+        current_scope,
+        divided,
+        get_mask,
+        is_in_model_call,
+        is_inferring_shapes,
+        match_ranks,
+        scope_values,
+        set_mask,
+        undivided,
+    )
+    from kerasx._keras._tensorboard import RedirectedTensorBoard
+    from kerasx._keras._tf_data import Pipeline
+    from kerasx._keras._trainer import (
+        build_for_batch,
+        compilation,
+        drop_torch_replication,
+        is_fully_built,
+        jax_batches_in,
+        keep_assignments,
+        sync_state,
+        wrapping_steps,
+    )
+except (ImportError, AttributeError) as error:
+    raise unsupported(str(error)) from error

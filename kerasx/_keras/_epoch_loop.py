@@ -1,0 +1,284 @@
+"""Keras's loop over the batches of an epoch: its `EpochIterator`, and the adapter in that."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+
+from kerasx._keras._checks import Undo, assign, checked, require, shadow
+
+# One call of the train function: the numbers of its batches, and then the iterator that has them.
+Execution = tuple[Any, ...]
+Epoch = Iterator[Execution]
+
+split_for_validation: Callable[[Any, float], Any] = array_slicing.train_validation_split
+
+
+def is_endless(x: Any, y: Any, sample_weight: Any) -> bool:
+    """Whether data is known to have no end. Raises if `evaluate` wouldn't take it."""
+    data_adapters.get_data_adapter(x, y, sample_weight)
+    return hasattr(x, "cardinality") and int(x.cardinality()) == -1
+
+
+def is_served(adapter: Any) -> bool:
+    return "_get_iterator" in vars(adapter)
+
+
+class EpochLoop:
+    """The loop over `source`, which is what the script passed as `x`."""
+
+    def __init__(self, iterator: Any, source: Any) -> None:
+        require(iterator, "_current_iterator", "_epoch_iterator", "_steps_seen")
+        self.iterator, self.source = iterator, source
+        self._adapter = iterator.data_adapter
+        self._backend = keras.backend.backend()
+        self.steps_per_epoch: int | None = iterator.steps_per_epoch
+        self.steps_per_execution: int = iterator.steps_per_execution
+        self.is_arrays = isinstance(self._adapter, ArrayDataAdapter)
+        self.is_generator = isinstance(self._adapter, GeneratorDataAdapter)
+        if isinstance(self._adapter, ArrayDataAdapter | PyDatasetAdapter):
+            require(self._adapter, "_epoch")
+        is_py_dataset = isinstance(self._adapter, PyDatasetAdapter)
+        self._workers: Any = self._adapter.enqueuer if is_py_dataset else None
+
+    # What it is
+
+    @property
+    def length(self) -> int | None:
+        return self.iterator.num_batches
+
+    @property
+    def is_served(self) -> bool:
+        return is_served(self._adapter)
+
+    @property
+    def has_workers(self) -> bool:
+        return self._workers is not None
+
+    @property
+    def can_seek(self) -> bool:
+        """A dataset that TensorFlow has spread over devices can't skip."""
+        if self.is_arrays and self._backend == "tensorflow":
+            require(self.iterator, "_distributed_dataset")
+            return hasattr(self.iterator._distributed_dataset, "skip")
+        return self.is_arrays
+
+    @checked
+    def sizes(self) -> dict[str, Any]:
+        """What the number of a batch depends on, by the names that a script has for it."""
+        is_unknown = self._adapter.batch_size is None
+        return {
+            "number of rows": self._adapter._num_samples if self.is_arrays else None,
+            "`batch_size`": None if is_unknown else int(self._adapter.batch_size),
+            "number of batches": self._adapter.num_batches,
+            "`steps_per_epoch`": self.steps_per_epoch,
+            "`steps_per_execution`": self.steps_per_execution,
+        }
+
+    @checked
+    def first_batches(self) -> list[Any]:
+        """Those that Keras has taken from a generator for a look."""
+        return self._adapter._first_batches
+
+    @checked
+    def element_spec(self) -> Any:
+        """On TensorFlow, the specs of a batch."""
+        return self.iterator._distributed_dataset.element_spec
+
+    # Where it is
+
+    @checked
+    def counters(self) -> dict[str, Any]:
+        """The adapter's count of epochs, which seeds its shuffle, and the length as last seen."""
+        epoch = getattr(self._adapter, "_epoch", None)
+        return {"epoch": epoch, "length": self.iterator._num_batches}
+
+    def set_counters(self, epoch: int | None, length: int | None) -> None:
+        assign(self.iterator, "_num_batches", length)
+        if epoch is not None and hasattr(self._adapter, "_epoch"):
+            self._adapter._epoch = epoch
+
+    @property
+    def is_within_pass(self) -> bool:
+        """Whether the next epoch goes on with an iterator that has been read from."""
+        is_open = self.iterator._current_iterator is not None
+        return bool(self.steps_per_epoch and is_open and self.iterator._steps_seen)
+
+    @property
+    def has_leftovers(self) -> bool:
+        """Whether the next epoch starts with batches that the workers made for the last."""
+        return self.has_workers and not self._workers.ready_queue.empty()
+
+    # Stepping in
+
+    @checked
+    def wrap_epochs(self, wrap: Callable[[Callable[[], Epoch]], Epoch]) -> Undo:
+        """`wrap` gives each epoch's executions. Its argument begins the epoch as it was."""
+        begin = self.iterator._enumerate_iterator
+        return shadow(self.iterator, "_enumerate_iterator", lambda: wrap(begin))
+
+    @checked
+    def before_opening(self, hook: Callable[[], None]) -> Undo:
+        get_iterator = self.iterator._get_iterator
+
+        def hooked() -> Any:
+            hook()
+            return get_iterator()
+
+        return shadow(self.iterator, "_get_iterator", hooked)
+
+    def guard(self, guard: contextlib.AbstractContextManager[Any]) -> Undo:
+        """On PyTorch this covers the reading of batches; elsewhere, all of an epoch's steps."""
+        catch = self.iterator.catch_stop_iteration
+
+        @contextlib.contextmanager
+        def guarded() -> Iterator[None]:
+            with guard, catch():
+                yield
+
+        return shadow(self.iterator, "catch_stop_iteration", guarded)
+
+    def serve(self, batches: Callable[[], Iterator[Any]], epochs: Callable[[], Epoch]) -> None:
+        """Makes a `PyDataset` the one who says which batches come, and when an epoch ends."""
+        require(self._adapter, "_standardize_batch")
+        standardize = self._adapter._standardize_batch  # It applies `class_weight`.
+        shadow(self._adapter, "_get_iterator", lambda: map(standardize, batches()))
+        shadow(self.iterator, "_enumerate_iterator", epochs)
+
+    def before_reset(self, hook: Callable[[], None]) -> None:
+        """Keras resets a loop after its look at the data, and before each evaluation."""
+        reset = self.iterator.reset
+
+        def hooked() -> None:
+            hook()
+            reset()
+
+        shadow(self.iterator, "reset", hooked)
+
+    def execution(self, first: int, batches: Iterator[Any]) -> Execution:
+        return first, first + self.steps_per_execution - 1, batches
+
+    @contextlib.contextmanager
+    def watching(self, execution: Execution, see: Callable[[Any], None]) -> Iterator[Execution]:
+        """Shows `see` what the execution reads, unless TensorFlow reads it within a graph."""
+        *numbers, batches = execution
+
+        def seen(batch: Any) -> Any:
+            see(batch)
+            return batch
+
+        if self._backend != "tensorflow":
+            yield (*numbers, map(seen, batches))
+            return
+        get_next = batches.get_next_as_optional
+
+        def watched() -> Any:
+            if (optional := get_next()).has_value():
+                see(optional.get_value())
+            return optional
+
+        undo = shadow(batches, "get_next_as_optional", watched)
+        try:
+            yield execution
+        finally:
+            undo()
+
+    # Driving it without a model
+
+    def own_epoch(self) -> Epoch:
+        """Keras's epoch, without what has been wrapped around it."""
+        return type(self.iterator)._enumerate_iterator(self.iterator)
+
+    def begin_epoch(self) -> None:
+        self._adapter.on_epoch_begin()
+
+    def end_epoch(self) -> None:
+        self._adapter.on_epoch_end()
+
+    @checked
+    def open(self) -> Iterator[Any]:
+        return iter(self.iterator._get_iterator())
+
+    def open_ahead(self) -> None:
+        """Opens the next epoch's iterator, as Keras does when an epoch has used the data up."""
+        self.iterator._current_iterator, self.iterator._steps_seen = self.open(), 0
+
+    def reset(self) -> None:
+        self.iterator.reset()
+
+    def drop_iterator(self) -> None:
+        self.iterator._current_iterator = None
+
+    def drop_leftovers(self) -> None:
+        while self.has_leftovers:
+            self._workers.ready_queue.get()
+
+    def read(self, epoch: Epoch, executions: int | None, tick: Callable[[], None]) -> None:
+        """Reads an epoch's batches as `fit` does, and calls `tick` after each execution's."""
+        self.iterator._epoch_iterator = epoch
+        # A `for` over the loop itself would begin another epoch.
+        steps = iter(lambda: next(self.iterator, None), None)
+        with self.iterator.catch_stop_iteration():
+            for *_, batches in itertools.islice(steps, executions):
+                if self._backend == "jax":
+                    next(batches)
+                elif self._backend == "tensorflow":
+                    if not batches.get_next_as_optional().has_value():
+                        raise StopIteration
+                    _drop(batches, self.steps_per_execution - 1)
+                tick()
+
+    @contextlib.contextmanager
+    def seeking(self, total: int) -> Iterator[Callable[[Execution], None]]:
+        """If it `can_seek`, yields a function that passes an execution without gathering its rows.
+
+        An iterator must be opened in here, and `total` of its executions be passed.
+        """
+        count = self.steps_per_execution
+        with contextlib.ExitStack() as stack:
+            if self._backend == "torch":
+                yield lambda execution: _pass_indices(execution[-1], count)
+            elif self._backend == "jax":
+                yield stack.enter_context(self._seeking_on_jax(count))
+            else:
+                rest = self.iterator._distributed_dataset.skip(total * count)
+                stack.callback(shadow(self.iterator, "_distributed_dataset", rest))
+                yield lambda execution: None
+
+    @contextlib.contextmanager
+    def _seeking_on_jax(self, count: int) -> Iterator[Callable[[Execution], None]]:
+        require(self._adapter, "_get_iterator")
+        get_batches, opened = self._adapter._get_iterator, []
+
+        def lazily(gather: Callable[..., Any], inputs: Any) -> Iterator[Any]:
+            # Keras deals out the indices for a stand-in, and only wanted rows are gathered.
+            opened.append(get_batches(lambda _, indices: indices, 0))
+            return (
+                keras.tree.map_structure(
+                    lambda part, rows=rows: gather(part, indices=rows), inputs, none_is_leaf=False
+                )
+                for rows in opened[-1]
+            )
+
+        undo = shadow(self._adapter, "_get_iterator", lazily)
+        try:
+            yield lambda _: _drop(opened[-1], count)
+        finally:
+            undo()
+
+
+def _pass_indices(loader_iterator: Any, count: int) -> None:
+    require(loader_iterator, "_sampler_iter")
+    _drop(loader_iterator._sampler_iter, count)
+
+
+def _drop(items: Iterator[Any], count: int) -> None:
+    collections.deque(itertools.islice(items, count), maxlen=0)

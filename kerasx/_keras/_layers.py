@@ -1,0 +1,54 @@
+"""A layer's own variables and children."""
+
+import contextlib
+from collections.abc import Callable
+
+import keras
+from keras.src.utils import naming, python_utils
+
+from kerasx._keras._checks import assign, checked
+
+snake_case: Callable[[str], str] = naming.to_snake_case
+
+
+@checked
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    seeds = [generator.state for generator in layer._seed_generators]
+    tracked = [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+    # Keras doesn't track what a stateful RNN carries from batch to batch.
+    carried = keras.tree.flatten(layer.states) if isinstance(layer, keras.layers.RNN) else []
+    known = set(map(id, tracked))
+    return tracked + [v for v in carried if isinstance(v, keras.Variable) and id(v) not in known]
+
+
+@checked
+def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Those that were made to be trained, whether they are frozen now or not."""
+    return list(layer._trainable_variables)
+
+
+@checked
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Sequential):
+        # It also tracks a functional copy of itself.
+        return [child for child in layer._layers if child is not layer._functional]
+    return list(layer._layers)
+
+
+def is_graph(layer: keras.Layer) -> bool:
+    """Whether the layers are wired by position, rather than held in attributes."""
+    return isinstance(layer, keras.Sequential | keras.Function)
+
+
+def has_own_build(layer: keras.Layer) -> bool:
+    return not python_utils.is_default(layer.build)
+
+
+@checked
+def name_scope(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    return layer._open_name_scope()
+
+
+def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
+    """Sets a layer's flag, and not its variables' or its children's."""
+    assign(layer, "_trainable", trainable)

@@ -1,0 +1,123 @@
+"""What a model with its own step takes over from Keras's trainer."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras.src.trainers.compile_utils import MetricsList
+
+from kerasx._keras._checks import assign, checked, require, shadow
+
+
+class BuildsItself:
+    """A mixin that takes over the build with which `fit` and `evaluate` start."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        require(keras.Model, "_symbolic_build")
+
+    def _see_data(self, first_batch: Callable[[], Any]) -> None:
+        """`first_batch` gives tensors; on TensorFlow, unless it runs eagerly, their specs."""
+        raise NotImplementedError
+
+    def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        self._see_data(lambda: _first_batch(self, iterator, data_batch))
+
+    _maybe_symbolic_build = _symbolic_build
+
+
+def _first_batch(model: keras.Model, epoch_iterator: Any, batch: Any) -> Any:
+    backend = keras.backend.backend()
+    if batch is None and backend == "tensorflow":
+        import tensorflow as tf
+
+        dataset = epoch_iterator._distributed_dataset
+
+        def plain(part: Any) -> Any:
+            if isinstance(part, tf.OptionalSpec | tf.experimental.Optional):
+                return None
+            return getattr(part, "_value_specs", [part])[0]  # One replica's.
+
+        parts = next(iter(dataset)) if model.run_eagerly else dataset.element_spec
+        return tf.nest.map_structure(plain, parts)
+    if batch is None and backend == "jax":
+        batch = next(iter(epoch_iterator.data_adapter.get_jax_iterator()), None)
+    elif batch is None:
+        batch = next((batches[0] for _, _, batches in epoch_iterator), None)
+    if batch is None:
+        raise ValueError("The data has no batches.")
+    return keras.tree.map_structure(keras.ops.convert_to_tensor, batch, none_is_leaf=False)
+
+
+@checked
+def mark_built(model: keras.Model) -> None:
+    model.built = True
+    model._post_build()
+
+
+@checked
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    return model._loss_tracker
+
+
+@checked
+def compiled_loss(model: keras.Model) -> keras.Loss | None:
+    return model._compile_loss
+
+
+@checked
+def compiled_metrics(model: keras.Model) -> keras.Metric | None:
+    return model._compile_metrics
+
+
+def forget_compiled_objectives(model: keras.Model) -> None:
+    """A second `compile` would keep the loss and metrics of the first unless it replaced them."""
+    model.loss = None
+    for name in ("_compile_loss", "_compile_metrics"):
+        assign(model, name, None)
+
+
+@checked
+def metrics_of_submodels(model: keras.Model) -> list[keras.Metric]:
+    """Those that a nested model holds in attributes, which Keras leaves out."""
+    parts = model._flatten_layers(include_self=False)
+    return [metric for part in parts if isinstance(part, keras.Model) for metric in part._metrics]
+
+
+def mark_lower_is_better(metric: keras.Metric) -> None:
+    metric._direction = "down"
+
+
+class LowerIsBetter(MetricsList):
+    """Tells `mode="auto"` about some metrics. It looks for them only inside such a list."""
+
+    def __init__(self, metrics: list[keras.Metric]) -> None:
+        super().__init__(metrics, name="directions")
+        for metric in metrics:
+            mark_lower_is_better(metric)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return []
+
+    def reset_state(self) -> None: ...
+
+    def result(self) -> dict[str, Any]:
+        return {}
+
+
+@contextlib.contextmanager
+def collecting_losses(model: keras.Model) -> Iterator[list[Any]]:
+    """Yields a list of all `add_loss` terms. Keras's own has only a layer's last outermost call."""
+    added: list[Any] = []
+
+    def add_loss(loss: Any) -> None:
+        added.extend(keras.tree.flatten(loss))
+
+    undo = [shadow(layer, "add_loss", add_loss) for layer in model._flatten_layers()]
+    try:
+        yield added
+    finally:
+        for each in undo:
+            each()

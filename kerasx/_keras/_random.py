@@ -1,0 +1,21 @@
+"""The global generators of Keras and TensorFlow."""
+
+import sys
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+
+
+def global_seed_state(create: bool = False) -> keras.Variable | None:
+    """The variable behind `keras.random` calls that are given no seed."""
+    if create or global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR):
+        return seed_generator.global_seed_generator().state
+    return None
+
+
+def tf_global_generator() -> Any:
+    """`tf.random.get_global_generator()`, or None in place of creating it."""
+    module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
+    return module and module.global_generator

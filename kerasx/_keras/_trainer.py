@@ -1,0 +1,65 @@
+"""A model's train function, and the state that it works on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
+
+from kerasx._keras._checks import checked, shadow
+
+
+def sync_state(model: keras.Model) -> None:
+    """Hands the variables their values, which JAX's loop keeps to itself within an epoch."""
+    if keras.backend.backend() == "jax":
+        model.state_sync()
+
+
+def keep_assignments(model: keras.Model) -> None:
+    """If the data ends next, JAX's loop would put its last step's values back in the variables."""
+    for name in getattr(model, "_jax_state", None) or ():
+        owner = model.optimizer.variables if name == "optimizer_variables" else getattr(model, name)
+        model._jax_state[name] = [variable.value for variable in owner]
+
+
+@checked
+def is_fully_built(model: keras.Model) -> bool:
+    return not any(model._get_unbuilt_components())
+
+
+@checked
+def build_for_batch(model: keras.Model, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
+@contextlib.contextmanager
+def wrapping_steps(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """On TensorFlow and JAX, the train and test functions made in here run `wrap(step)`."""
+    make = model._make_function
+    undo = shadow(model, "_make_function", lambda step, **rest: make(wrap(step), **rest))
+    try:
+        yield
+    finally:
+        undo()
+
+
+@checked
+def drop_torch_replication(model: keras.Model) -> None:
+    """`DistributedDataParallel` averages the gradients of what was trainable when it was made."""
+    if replicated := getattr(model, "ddp_model", None):
+        replicated._remove_autograd_hooks()
+        object.__setattr__(model, "ddp_model", None)
+
+
+def jax_batches_in(execution: Any) -> int:
+    """Counts the batches in what JAX's iterator yields when `steps_per_execution > 1`."""
+    if isinstance(execution, PartialBatchList):
+        return len(execution)
+    return keras.tree.flatten(execution)[0].shape[0]
+
+
+@checked
+def compilation(model: keras.Model) -> object:
+    """An object that each call of `compile` replaces."""
+    return model._compile_config

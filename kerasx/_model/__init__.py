@@ -1,0 +1,1 @@
+"""A model's parts: where its variables are, building it, its optimizers and random generators."""

@@ -1,0 +1,76 @@
+"""Moves an optimizer to another set of variables."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+import keras
+
+from kerasx import _keras
+from kerasx._model import _places
+from kerasx._model._named_optimizers import leaves
+
+
+def build(
+    model: keras.Model, optimizer: keras.Optimizer, targets: Sequence[keras.Variable]
+) -> bool:
+    """Builds an optimizer for `targets`, with all the state that still applies.
+
+    Returns whether there was anything to do.
+    """
+    if optimizer.built and _same(_keras.optimized_variables(optimizer), targets):
+        return False
+    variables = _places.variable_places(_places.layer_places(model))
+    before = _places.optimizer_variable_places(optimizer, variables)
+    was_built = optimizer.built
+    if was_built:
+        _keras.unbuild_optimizer(optimizer)
+    with strategy_scope(model):
+        optimizer.build(list(targets))
+    for place, variable in _places.optimizer_variable_places(optimizer, variables).items():
+        if before.get(place, variable) is not variable:
+            variable.assign(before[place])
+        elif was_built and place not in before and place.endswith("/average"):
+            # From zero, the average would shrink the weight when it is applied.
+            source = re.sub(r"^(inner_\d+/)+|/average$", "", place)
+            variable.assign(keras.ops.copy(variables[source].value))
+    return True
+
+
+def learning_rates(model: keras.Model) -> list[keras.Variable]:
+    """The rates that are variables, and so part of the state."""
+    rates = map(_keras.settable_learning_rate, leaves(model.optimizer))
+    return [rate for rate in rates if rate is not None]
+
+
+def separate_averages(model: keras.Model) -> None:
+    """On JAX, applying EMA leaves a weight and its average one buffer, which no step can take."""
+    optimizer = getattr(model, "optimizer", None)
+    if keras.backend.backend() == "jax" and any(leaf.use_ema for leaf in leaves(optimizer)):
+        for variable in model.trainable_variables:
+            variable.assign(keras.ops.copy(variable.value))
+
+
+def strategy_scope(model: keras.Model) -> contextlib.AbstractContextManager[object]:
+    """The scope in which a model's new variables must be made."""
+    if keras.backend.backend() == "tensorflow" and isinstance(model, keras.Model):
+        return model.distribute_strategy.scope()
+    return contextlib.nullcontext()
+
+
+def retrace(model: keras.Model) -> None:
+    """Drops the traced steps, which hold on to the old set of trainable variables."""
+    was_training = model.train_function is not None
+    model.train_function = model.test_function = model.predict_function = None
+    _keras.drop_torch_replication(model)
+    if keras.backend.backend() == "jax":
+        import jax
+
+        # JAX knows a step by its function and its shapes, and both may be the same as before.
+        jax.clear_caches()
+    if was_training:
+        model.make_train_function()
+
+
+def _same(first: Sequence[keras.Variable], second: Sequence[keras.Variable]) -> bool:
+    return list(map(id, first)) == list(map(id, second))

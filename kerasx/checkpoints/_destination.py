@@ -1,0 +1,253 @@
+"""All that one `filepath` holds: its Keras files, its states, and which of them are the best."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _keras
+from kerasx._messages import warn
+from kerasx._model import _processes
+from kerasx.checkpoints._filepath import Filepath
+from kerasx.checkpoints._schedule import Schedule
+from kerasx.checkpoints._storage import _commit
+from kerasx.checkpoints._storage._kept_files import KeptFiles
+from kerasx.checkpoints._storage._pieces import Pieces
+from kerasx.checkpoints._storage._store import Store, age_of
+
+_STATES_KEPT = 2
+_QUICK_TO_SYNC = 8 << 20
+
+
+@dataclasses.dataclass
+class Record:
+    """What a destination remembers. Files are paths below the filepath's root, oldest first."""
+
+    monitor: str
+    mode: str | None = None
+    metadata: Any = None
+    best: float | None = None
+    best_state: str | None = None
+    best_file: str | None = None
+    files: list[str] = dataclasses.field(default_factory=list)
+    batches_since_save: int = 0
+    # Whether the state that holds this record was also meant for this destination's store.
+    was_due: bool = False
+    # The states that the phases before this one ended with, and their best.
+    earlier_states: list[str] = dataclasses.field(default_factory=list)
+
+
+def to_keep(names: list[str], newest: int | None, best: str | None) -> list[str]:
+    """The keep policy. It only answers."""
+    if newest is None:
+        return names
+    return [name for name in names[:-newest] if name == best] + names[-newest:]
+
+
+@dataclasses.dataclass
+class Destination:
+    filepath: Filepath
+    schedule: Schedule
+    record: Record
+    resume: bool | str
+    save_best_only: bool
+    save_weights_only: bool
+    max_to_keep: int | None
+    background: bool
+    verbose: int
+    threshold: float | None
+    is_due: bool = False
+    # Written, and waiting for the background to sync them and give them their names.
+    staged_files: list[tuple[Path, Path]] = dataclasses.field(default_factory=list)
+    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+    _best_is_unsaved: bool = False
+
+    @property
+    def store(self) -> Store:
+        return Store(self.filepath.store_folder)
+
+    @property
+    def kept_files(self) -> KeptFiles:
+        return KeptFiles(self.store.folder, self.filepath.root)
+
+    def follow(self, saved: Record, state: str) -> None:
+        """Begins a phase after the one that ended with this record and this state."""
+        own, ends = self.record, filter(None, [saved.best_state, state])
+        own.files, own.earlier_states = (
+            saved.files,
+            [*dict.fromkeys([*saved.earlier_states, *ends])],
+        )
+        own.metadata = saved.metadata if own.metadata is None else own.metadata
+        # As in Keras, a callback that serves again still has its best to beat.
+        if own.best is not None and (own.monitor, own.best) == (saved.monitor, saved.best):
+            own.mode, own.best_state, own.best_file = saved.mode, saved.best_state, saved.best_file
+
+    def adopt(self, saved: Record) -> None:
+        """Goes on from a saved record, unless its best is by another measure."""
+        self.schedule.batches_since_save = saved.batches_since_save
+        own = self.record
+        own.files, own.earlier_states = saved.files, saved.earlier_states
+        own.best = self.threshold
+        if own.metadata is None:
+            own.metadata = saved.metadata
+        elif changes := _changes("metadata", saved.metadata, own.metadata):
+            warn(f"The run's metadata has changed: {'; '.join(changes)}.")
+        if own.monitor != saved.monitor or len({own.mode, saved.mode} - {None}) > 1:
+            warn(
+                f"{self.filepath.text} kept the best by {saved.monitor} ({saved.mode}). By "
+                f"{own.monitor} ({own.mode or 'auto'}), the search for the best starts anew."
+            )
+        elif saved.best_state or saved.best_file:
+            own.mode = saved.mode
+            own.best_state, own.best_file = saved.best_state, saved.best_file
+            if saved.best is not None and self.is_better(saved.best):
+                own.best = saved.best
+
+    def save_point(
+        self,
+        model: keras.Model,
+        names: dict[str, int],
+        logs: dict[str, Any],
+        is_unscored: bool = False,
+    ) -> None:
+        """Notes a new best and writes Keras's file, as Keras would. The state is then due.
+
+        `is_unscored` means that the monitored value is expected at other steps only.
+        """
+        if is_unscored and self.save_best_only:
+            self.is_due = True
+            return
+        value = self._monitored(model, logs)
+        improved = value is not None and self.is_better(value)
+        wanted = improved or value is None or not self.save_best_only
+        file = None
+        if wanted and self.filepath.has_keras_files:
+            file = self.write_keras_file(model, {**names, **logs})
+        if self.verbose:
+            self._announce(names["epoch"], value, improved, wanted, file)
+        if improved:
+            self.record.best, self.record.best_file = value, file
+            self._best_is_unsaved = True
+        self.is_due = True
+
+    def save_if_best(self, model: keras.Model, names: dict[str, int], logs: dict[str, Any]) -> None:
+        """For a score that comes between save points."""
+        value = self._monitored(model, logs)
+        if value is None or not self.is_better(value):
+            return
+        if self.save_best_only:
+            self.save_point(model, names, logs)
+        else:
+            self.record.best, self.record.best_file = value, None
+            self._best_is_unsaved = self.is_due = True
+
+    def write_keras_file(self, model: keras.Model, values: dict[str, Any]) -> str:
+        file = self.filepath.format(values)
+        path = self.filepath.root / file
+        if not _processes.is_chief():
+            return file
+        if path.is_dir():
+            raise IsADirectoryError(f"`filepath` must name a file, but {path} is a folder.")
+        _keras.sync_state(model)
+        with _commit.staging(path, self.store.folder) as staged, _processes.alone():
+            (model.save_weights if self.save_weights_only else model.save)(str(staged))
+            if self.background and staged.stat().st_size > _QUICK_TO_SYNC:
+                self.staged_files.append((staged, path))
+            else:
+                _commit.commit(staged, path)
+        if file in self.record.files:
+            self.record.files.remove(file)
+        if file == self.record.best_file:
+            self.record.best_file = None
+        self.record.files.append(file)
+        return file
+
+    def seal(self, state_name: str) -> Record:
+        """The record that goes into a state."""
+        if self._best_is_unsaved:
+            self.record.best_state, self._best_is_unsaved = state_name, False
+        sealed = dataclasses.replace(
+            self.record,
+            files=list(self.record.files),
+            batches_since_save=self.schedule.batches_since_save,
+            was_due=self.is_due,
+        )
+        if self.is_due:
+            self.schedule.restart_timer()
+        self.is_due = False
+        return sealed
+
+    def prune(self, record: Record) -> set[str]:
+        """Deletes what the state with this record has outdated. Returns the deleted files."""
+        states = self.store.states()
+        names = [path.name for path in states if age_of(path).phase == age_of(states[-1]).phase]
+        kept = to_keep(names, self.max_to_keep or _STATES_KEPT, record.best_state)
+        self.store.keep_only([*record.earlier_states, *kept])
+        self.kept_files.keep_only([*record.earlier_states, *kept])
+        doomed = set(record.files) - set(to_keep(record.files, self.max_to_keep, record.best_file))
+        self.delete_files(doomed)
+        return doomed
+
+    def delete_files(self, files: set[str]) -> None:
+        for file in files:
+            path = self.filepath.root / file
+            if ".." in Path(file).parts or not path.is_relative_to(self.filepath.root):
+                continue  # No record of ours says so.
+            path.unlink(missing_ok=True)
+            for folder in path.parents[: len(Path(file).parts) - 1]:
+                if folder.is_dir() and not any(folder.iterdir()):
+                    folder.rmdir()
+
+    def _monitored(self, model: keras.Model, logs: dict[str, Any]) -> float | None:
+        monitor = self.record.monitor
+        value = logs.get(monitor)
+        if value is None or np.ndim(value) > 0 or isinstance(value, str):
+            if self.save_best_only:
+                warn(
+                    f"Can save the best model only with a scalar {monitor} in the logs, so this "
+                    f"one is saved. The logs have: {', '.join(logs)}."
+                )
+            return None
+        self.record.mode = self.record.mode or infer_mode(model, monitor)
+        if self.record.mode is None and self.save_best_only:
+            raise ValueError(
+                'Pass `mode="min"` or `mode="max"`: it is not known which is better for this '
+                f"`monitor`. Received: monitor={monitor!r}"
+            )
+        return float(value) if self.record.mode else None
+
+    def is_better(self, value: float) -> bool:
+        if self.record.best is None or np.isnan(value):
+            return not np.isnan(value)
+        # In float32, as Keras compares them.
+        with np.errstate(over="ignore"):
+            new, best = np.float32(value), np.float32(self.record.best)
+        return bool(new < best if self.record.mode == "min" else new > best)
+
+    def _announce(
+        self, epoch: int, value: float | None, improved: bool, wanted: bool, file: str | None
+    ) -> None:
+        best = "None" if self.record.best is None else f"{self.record.best:.5f}"
+        news = []
+        if self.save_best_only and value is not None:
+            change = f"improved from {best} to {value:.5f}" if improved else None
+            news.append(f"{self.record.monitor} {change or f'did not improve from {best}'}")
+        if wanted:
+            news.append(f"saving model to {self.filepath.root / (file or '')}")
+        _keras.print_message(f"\nEpoch {epoch}: {', '.join(news)}")
+
+
+def _changes(name: str, old: Any, new: Any) -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = {**old, **new}
+        return [c for k in keys for c in _changes(f"{name}[{k!r}]", old.get(k), new.get(k))]
+    return [] if old == new else [f"{name} was {old!r} and is now {new!r}"]
+
+
+def infer_mode(model: keras.Model, monitor: str) -> str | None:
+    if re.fullmatch(r".*(recall_at_\d+|map_at_r|r_precision)", monitor):
+        return "max"
+    return _keras.infer_mode(model, monitor) or ("min" if monitor.endswith("loss") else None)

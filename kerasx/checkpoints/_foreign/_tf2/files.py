@@ -1,0 +1,116 @@
+"""Finds TensorFlow-format checkpoints, and their epochs where those are beyond doubt."""
+
+import collections
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
+from kerasx.checkpoints._foreign import _numbering
+from kerasx.checkpoints._foreign._tf2.graph import Reader
+from kerasx.checkpoints._storage._format import DamagedError
+
+_IN_SAVED_MODEL = "variables/variables"
+STATS = "stats.json"
+
+
+def prefix_of(path: Path) -> Path | None:
+    """What TensorFlow opens, for a prefix, one of its files, or a SavedModel."""
+    named = (
+        path.with_name(re.sub(r"\.(index|data-\d+-of-\d+)$", "", path.name)) if path.name else path
+    )
+    return next((p for p in (named, path / _IN_SAVED_MODEL) if Path(f"{p}.index").is_file()), None)
+
+
+def reader_of(path: Path) -> Reader:
+    return Reader(prefix_of(path) or path)
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        reader = reader_of(path)
+        for key in reader.shapes:
+            reader.read(key)
+    except DamagedError:
+        return False
+    return True
+
+
+def describe(path: Path) -> Checkpoint:
+    prefix = prefix_of(path)
+    found = (each for each in in_folder(path.parent) if prefix_of(each.path) == prefix)
+    return next(found, Checkpoint(0, None, {}, path))
+
+
+def in_folder(folder: Path) -> list[Checkpoint]:
+    """Oldest first. An epoch that isn't known is 0."""
+    if prefix_of(folder) == folder / _IN_SAVED_MODEL:
+        [epoch] = _epochs([folder.name]) or [0]
+        return _with_stats(folder, [Checkpoint(epoch, None, {}, folder)])
+    paths = [path.with_suffix("") for path in folder.glob("*.index")]
+    exports = (path.parents[1] for path in folder.glob(f"*/{_IN_SAVED_MODEL}.index"))
+    paths += [path for path in exports if re.search(r"\d", path.name)]
+    families = collections.defaultdict(list)
+    for path in sorted(paths):
+        families[_numbering.family(path.name)].append(path)
+    found = [each for paths in families.values() for each in _numbered(paths)]
+    return _with_stats(folder, [each for _, each in sorted(found, key=lambda pair: pair[0])])
+
+
+def _numbered(paths: list[Path]) -> list[tuple[tuple[float, ...], Checkpoint]]:
+    """Checkpoints whose names differ only in their numbers, each with its rank by age."""
+    counter = _counter(paths)
+    if counter:
+        numbers = [int(re.findall(r"\d+", path.name)[-1]) for path in paths]
+        steps = numbers if counter == "global_step" else [None] * len(paths)
+        counted = zip(paths, numbers, steps, strict=True)
+        return [((0, number), Checkpoint(0, step, {}, path)) for path, number, step in counted]
+    epochs = _epochs([path.name for path in paths]) or [0] * len(paths)
+    times = [Path(f"{prefix_of(path)}.index").stat().st_mtime for path in paths]
+    rows = zip(paths, epochs, times, strict=True)
+    return [((epoch, 0, time), Checkpoint(epoch, None, {}, path)) for path, epoch, time in rows]
+
+
+def _epochs(names: list[str]) -> list[int]:
+    """Empty for dates and times, and for the version numbers that name exports."""
+    try:
+        epochs = _numbering.epochs_in([f"{name}.index" for name in names])
+    except CheckpointError:
+        return []
+    is_date = re.search(r"[12]\d{7}|\d{4}[-_.]\d\d[-_.]\d\d", names[0]) and not re.search(
+        "epoch", names[0], re.I
+    )
+    return [] if is_date or names[0].isdigit() else epochs
+
+
+def _counter(paths: list[Path]) -> str | None:
+    """What numbers them, if not the epoch: a `CheckpointManager`'s saves, an Estimator's steps."""
+    for path in paths if re.search(r"-\d+$", paths[0].name) else ():
+        try:
+            keys = [key.partition("/")[0] for key in reader_of(path).shapes]
+        except DamagedError:
+            continue
+        if {"global_step", "estimator_global_step"} & set(keys):
+            return "global_step"
+        return "save_counter" if "save_counter" in keys else None
+    return None
+
+
+def _with_stats(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """It speaks of the newest. An epoch in a name wins, as the two aren't written at one time."""
+    path = folder / STATS
+    if not checkpoints or not path.exists():
+        return checkpoints
+    try:
+        epoch = json.loads(path.read_bytes())["epoch"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(
+            f'{path} is damaged: it must be JSON like {{"epoch": 5}} ({error!r}).'
+        ) from None
+    if isinstance(epoch, bool) or not isinstance(epoch, int | float) or epoch < 0 or epoch % 1:
+        raise CheckpointError(
+            f'{path} is damaged: its "epoch" must be a whole number. Received: {epoch!r}'
+        )
+    *older, newest = checkpoints
+    return [*older, dataclasses.replace(newest, epoch=newest.epoch or int(epoch))]

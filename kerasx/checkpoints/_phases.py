@@ -1,0 +1,157 @@
+"""Which part of its run a `fit` is, when a script calls `fit` several times on one `filepath`.
+
+A phase has its own epochs and history. A leg is one `fit` within a phase. Nothing in a script names
+either, so a process notes the fits that it has had, and meets the saved ones in their order.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasx import _keras
+from kerasx._fit._clock import Clock
+from kerasx._model import _places
+from kerasx.checkpoints._state._fingerprint import fingerprint
+
+
+class Signature(NamedTuple):
+    """Fingerprints of what a `fit` trains, which are the same in every process."""
+
+    structure: int
+    frozen: int
+    data: int
+
+    @classmethod
+    def of(cls, model: keras.Model, data: int) -> "Signature":
+        variables = _places.variable_places(_places.layer_places(model))
+        shapes = " ".join(f"{place}{tuple(each.shape)}" for place, each in variables.items())
+        frozen = " ".join(place for place, each in variables.items() if not each.trainable)
+        return cls(fingerprint(shapes), fingerprint(frozen), data)
+
+
+@dataclasses.dataclass
+class Visit:
+    """One `fit` of this process.
+
+    Attributes:
+        limits: What else than `epochs` can end it: its callbacks' classes, and their budgets.
+        next_leg: The first leg of the phase that this process has not met yet.
+        end_step: The run's step when it returned, if its model then was the run's newest.
+    """
+
+    signature: Signature
+    epochs: float
+    limits: list[Any]
+    model: Callable[[], keras.Model | None]
+    compilation: Callable[[], object]
+    source: Callable[[], object]
+    phase: int = 0
+    next_leg: int = 0
+    end_step: int | None = None
+    has_returned: bool = False
+    was_cut_short: bool = False
+    is_behind: bool = False  # Whether a run of format 1 or 2 is past this `fit`.
+
+    @classmethod
+    def of(
+        cls, model: keras.Model, source: object, data: int, epochs: float, limits: list[Any]
+    ) -> "Visit":
+        compilation = _keras.compilation(model) if model.compiled else None
+        signature = Signature.of(model, data)
+        return cls(signature, epochs, limits, _weak(model), _weak(compilation), _weak(source))
+
+    def has_model_of(self, other: "Visit") -> bool:
+        return self.model() is other.model()
+
+    def has_source_of(self, other: "Visit") -> bool:
+        return self.source() is not None and self.source() is other.source()
+
+    def goes_on_from(self, last: "Visit") -> bool:
+        is_same_data = self.signature.data == last.signature.data or self.has_source_of(last)
+        return self.has_model_of(last) and self.compilation() is last.compilation() and is_same_data
+
+    def asks_for_more_than(self, last: "Visit") -> bool:
+        """Whether it is the last `fit` on a new model, with a limit lifted: a cell run again."""
+        is_lifted = self.epochs > last.epochs or (last.was_cut_short and self.limits != last.limits)
+        return is_lifted and self.signature == last.signature and not self.has_model_of(last)
+
+
+# For a run in a store, the last `fit` of each phase that this process has had, in their order.
+_visits: dict[tuple[str, Path], list[Visit]] = {}
+
+
+def visits_to(run: str, folders: Iterable[Path]) -> list[Visit]:
+    """The list that all the stores of the run share."""
+    keys = [(run, folder.resolve()) for folder in folders]
+    visits = next((_visits[key] for key in keys if key in _visits), [])
+    _visits.update(dict.fromkeys(keys, visits))
+    return visits
+
+
+def place(
+    visit: Visit, earlier: Sequence[Visit], saved: Callable[[int], Signature | None], count: int
+) -> None:
+    """Sets the phase and the leg at which a `fit` comes in. The disk has `count` phases."""
+    if earlier and (last := earlier[-1]):
+        if visit.goes_on_from(last) or last.is_behind:
+            visit.phase, visit.next_leg = last.phase, last.next_leg
+            return
+        if again := _tried_again(visit, earlier):
+            visit.phase = again.phase
+            return
+    first = earlier[-1].phase + 1 if earlier else 0
+    # A script may leave out the phases that it knows to be done.
+    matching = (phase for phase in range(first, count) if saved(phase) == visit.signature)
+    visit.phase = next(matching, first)
+
+
+class Leg(NamedTuple):
+    """Which `fit` of its phase one is.
+
+    Attributes:
+        is_new: Whether it comes after all the saved legs.
+        is_passed: Whether the saved run is past it.
+        is_met: Whether it is a saved leg, and not a `fit` that trained nothing.
+    """
+
+    number: int = 0
+    is_new: bool = False
+    is_passed: bool = False
+    is_met: bool = False
+
+
+def leg_of(visit: Visit, ended: Sequence[float], clock: Clock) -> Leg:
+    """`ended` has the `epochs` of the legs before the one in which the state at `clock` is."""
+    number = min(visit.next_leg, len(ended) + 1)
+    while number < len(ended) and visit.epochs > ended[number]:
+        number += 1
+    visit.next_leg = number
+    if number < len(ended):
+        return Leg(number, is_passed=True, is_met=visit.epochs == ended[number])
+    if number > len(ended):
+        return Leg(number, is_new=True)
+    is_passed = (clock.epoch, clock.batch) > (visit.epochs, 0)
+    return Leg(number, is_passed=is_passed, is_met=not is_passed)
+
+
+def _tried_again(visit: Visit, earlier: Sequence[Visit]) -> Visit | None:
+    """In a notebook, an interrupted cell is run again, or an edited one."""
+    last = earlier[-1]
+    if last.has_returned:
+        return last if visit.asks_for_more_than(last) else None
+    candidates = [last] if visit.has_model_of(last) else earlier
+    alike = (each for each in candidates if each.signature == visit.signature)
+    is_edited = visit.signature[:2] == last.signature[:2]
+    return next(alike, last if is_edited else None)
+
+
+def _weak(value: object) -> Callable[[], Any]:
+    """Arrays count by their values, which the script may change in place."""
+    is_object = not (
+        value is None or hasattr(value, "shape") or isinstance(value, list | tuple | dict)
+    )
+    return weakref.ref(value) if is_object and type(value).__weakrefoffset__ else lambda: None

@@ -1,0 +1,1 @@
+"""What a run is: its model, callbacks, position in the data and history."""

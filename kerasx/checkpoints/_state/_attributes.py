@@ -1,0 +1,131 @@
+"""The state of an object without `state_dict`: its attributes that training has changed."""
+
+import collections
+import copy
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _keras
+from kerasx.checkpoints._state._fingerprint import SCALAR, fingerprint
+from kerasx.checkpoints._state._stateful import Stateful, Variables, as_stateful
+from kerasx.checkpoints._storage import _codec
+
+# In a state, this key lists the attributes that are still the objects that they were.
+_IN_PLACE = "in place"
+
+# An object that serves several fits has the changes of them all. By its `id`, this has the names of
+# those, each with whether the attribute was ever given another object.
+_changed: dict[int, dict[str, bool]] = {}
+
+
+class Attributes:
+    """Saves what is plain data and differs from when `begin` was called.
+
+    So an argument such as `patience` stays the script's, and a timer's start this process's.
+
+    Attributes:
+        unsaved: The attributes that had changed at the last `state_dict`, and can't be saved.
+    """
+
+    def __init__(self, owner: Any, known: Collection[int] = ()) -> None:
+        """`known` has the `id`s of what the run saves by other means, such as the model."""
+        self.unsaved: list[str] = []
+        self._owner, self._known = owner, known
+        self._first: dict[str, Any] = {}
+        self._fingerprints: dict[str, int] = {}
+        self._parts: dict[str, Stateful] = {}
+        if id(owner) not in _changed:
+            _changed[id(owner)] = {}
+            weakref.finalize(owner, _changed.pop, id(owner))
+        self._changed = _changed[id(owner)]
+
+    def begin(self) -> None:
+        self._first = self._own()
+        self._fingerprints = {name: self._fingerprint(each) for name, each in self._first.items()}
+        known = {*self._known, id(self._owner)}
+        for name, value in self._first.items():
+            is_wrapped = isinstance(value, keras.callbacks.Callback) and id(value) not in known
+            if is_wrapped and not as_stateful(value):
+                self._parts[name] = inner = Attributes(value, known)
+                inner.begin()
+
+    def state_dict(self) -> dict[str, Any]:
+        state, self.unsaved = {}, []
+        for name, value in self._own().items():
+            is_rebound = value is not self._first.get(name)
+            is_same = name not in self._changed and name not in self._parts
+            if is_same and self._fingerprint(value) == self._fingerprints.get(name):
+                continue
+            self._changed[name] = self._changed.get(name, False) or is_rebound
+            # An object can be put back only into the one that the next process has made.
+            is_at_hand = type(value) is type(self._first.get(name))
+            if is_at_hand and (part := self._part(name, value)):
+                value = part.state_dict()
+                self.unsaved += [f"{name}.{inner}" for inner in getattr(part, "unsaved", ())]
+            if _codec.can_hold(value):
+                state[name] = value
+            else:
+                self.unsaved.append(name)
+        in_place = [name for name in state if not self._changed[name]]
+        return {**state, _IN_PLACE: in_place} if in_place else state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        attributes, in_place = vars(self._owner), state.get(_IN_PLACE, ())
+        # An epoch that is entered again has had its `on_epoch_begin` again.
+        attributes.update({n: v for n, v in self._first.items() if isinstance(v, SCALAR)})
+        for name, saved in state.items():
+            if name == _IN_PLACE:
+                continue
+            if name not in attributes and f"_{name}" in attributes.keys() - state.keys():
+                name = f"_{name}"  # Formats 1 and 2 have the stock callbacks' names without it.
+            self._changed[name] = name not in in_place
+            first = self._first.get(name)
+            if (part := self._part(name, first)) and saved is not None:
+                part.load_state_dict(saved)
+                saved = first
+            attributes[name] = _put(saved, first, name in in_place)
+
+    def _own(self) -> dict[str, Any]:
+        plumbing = {*_keras.plumbing(self._owner), *getattr(self._owner, "_PLUMBING", ())}
+        return {name: each for name, each in vars(self._owner).items() if name not in plumbing}
+
+    def _part(self, name: str, value: Any) -> Stateful | None:
+        return self._parts.get(name) or as_stateful(value)
+
+    def _fingerprint(self, value: Any) -> int:
+        package = type(self._owner).__module__.partition(".")[0]
+        return fingerprint(value, self._known, self._state_of, package)
+
+    def _state_of(self, value: Any) -> Any:
+        if isinstance(value, keras.Variable) or not (part := as_stateful(value)):
+            return value
+        # A submodel that shares the model's variables changes with them, and is saved with them.
+        return part.variables() if isinstance(part, Variables) else part.state_dict()
+
+
+def _put(saved: Any, first: Any, in_place: bool) -> Any:
+    """The value for an attribute. The script may hold on to the object that was there first."""
+    if saved is first:
+        return first
+    leaves = keras.tree.flatten(first) if isinstance(first, list | tuple | dict) else [first]
+    if leaves and all(hasattr(each, "assign") and hasattr(each, "numpy") for each in leaves):
+        for variable, value in zip(leaves, keras.tree.flatten(saved), strict=True):
+            variable.assign(value)
+        return first
+    if isinstance(first, dict | set) and isinstance(saved, dict | set):
+        container = first if in_place else copy.copy(first)  # A subclass stays one.
+        container.clear()
+        container.update(saved)
+        return container
+    if in_place and isinstance(first, list | collections.deque):
+        first.clear()
+        first.extend(saved)
+        return first
+    if in_place and isinstance(first, np.ndarray) and first.shape == saved.shape:
+        first[...] = saved
+        return first
+    return saved

@@ -1,0 +1,110 @@
+"""What a resume must know about each kind of data that `fit` takes."""
+
+import copy
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import keras
+
+from kerasx import _keras
+from kerasx.checkpoints._state._attributes import Attributes
+from kerasx.checkpoints._state._fingerprint import fingerprint
+from kerasx.checkpoints._state._stateful import Stateful, as_stateful
+from kerasx.data._feed import Feed
+from kerasx.data._sources import is_data_loader, is_tf_dataset
+
+
+class Data:
+    """One of the loops of a `fit`, and the data in it.
+
+    Attributes:
+        remembers: Whether a batch may depend on all those before it, in a way that can't be saved.
+        may_remember: Whether it runs code that could do so, but seldom does.
+        is_threaded: Whether another thread reads ahead of the training.
+    """
+
+    def __init__(self, loop: _keras.EpochLoop, known: Collection[int]) -> None:
+        self.loop, source = loop, loop.source
+        self.name = "generator" if loop.is_generator else type(source).__name__
+        self.pipeline = _keras.Pipeline(source) if is_tf_dataset(source) else None
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        self.is_threaded = bool(self.pipeline) or loop.has_workers or is_tensorflow
+        self.remembers, self.may_remember = loop.is_generator, False
+        objects: list[Any] = []
+        if pipeline := self.pipeline:
+            self.name = "tf.data dataset"
+            is_generated = pipeline.has_operation("GeneratorDataset")
+            self.remembers = is_generated or pipeline.reshuffles_lazily()
+            self.may_remember = pipeline.has_operation("PyFunc", "EagerPyFunc")
+            objects = [_TFVariables(pipeline.variables())]
+        elif is_data_loader(source):
+            self.may_remember = source.persistent_workers
+            samplers = [source.sampler, source.batch_sampler]
+            samplers.append(getattr(source.batch_sampler, "sampler", None))
+            objects = [source.dataset, source.generator, *samplers]
+        elif isinstance(source, keras.utils.PyDataset):
+            objects = [source]
+        objects = list({id(each): each for each in objects if _has_state(each)}.values())
+        known = {*known, *map(id, objects)}
+        self._names = [type(each).__name__ for each in objects]
+        self._parts: list[Stateful] = [as_stateful(o) or Attributes(o, known) for o in objects]
+
+    def begin(self) -> None:
+        for part in self._parts:
+            if isinstance(part, Attributes):
+                part.begin()
+
+    def state_dict(self) -> list[Any]:
+        """A copy of the state of its objects, which go on changing."""
+        return [copy.deepcopy(part.state_dict()) for part in self._parts]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        if len(state) == len(self._parts):
+            for part, saved in zip(self._parts, copy.deepcopy(state), strict=True):
+                part.load_state_dict(saved)
+
+    def unsaved(self) -> list[str]:
+        pairs = zip(self._names, self._parts, strict=True)
+        return [f"{name}.{each}" for name, part in pairs for each in getattr(part, "unsaved", ())]
+
+    def sizes(self) -> dict[str, Any]:
+        return {"kind of data": self.name, **self.loop.sizes()}
+
+
+def identity(running: _keras.RunningFit) -> int:
+    """Tells the training data from other data without reading from it, which would move it on."""
+    loop = running.training
+    if loop.is_arrays:
+        return fingerprint([running.arguments[name] for name in ("x", "y", "sample_weight")])
+    return fingerprint(loop.first_batches() if loop.is_generator else _contents(loop.source))
+
+
+def _contents(source: Any) -> Any:
+    if isinstance(source, Feed):
+        return _contents(source.contents())
+    if is_tf_dataset(source):
+        return _keras.Pipeline(source).contents()
+    if is_data_loader(source):
+        return [
+            fingerprint(vars(each)) for each in (source.dataset, source.sampler) if _has_state(each)
+        ]
+    if "grain" in sys.modules and hasattr(source, "parents"):
+        return [fingerprint(vars(source)), *map(_contents, source.parents)]
+    return vars(source) if isinstance(source, keras.utils.PyDataset) else source
+
+
+def _has_state(value: Any) -> bool:
+    return bool(as_stateful(value)) or hasattr(value, "__dict__")
+
+
+class _TFVariables:
+    def __init__(self, variables: list[Any]) -> None:
+        self._variables = variables
+
+    def state_dict(self) -> list[Any]:
+        return [variable.numpy() for variable in self._variables]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        for variable, value in zip(self._variables, state, strict=False):
+            variable.assign(value)

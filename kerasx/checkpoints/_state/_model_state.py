@@ -1,0 +1,267 @@
+"""Captures a model's variables and optimizers, and puts them back: all of them or none."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _keras
+from kerasx._messages import warn
+from kerasx._model import _arrays, _building, _optimizers, _places
+from kerasx.checkpoints._checkpoint import CheckpointError
+from kerasx.checkpoints._state import _mismatch, _sharded
+from kerasx.checkpoints._state._stateful import Stateful
+from kerasx.checkpoints._storage import _codec
+from kerasx.checkpoints._storage._codec import Arrays
+
+Layers = Mapping[str, keras.Layer]
+
+_MODEL = "model/"
+_METRICS = "metrics/"
+
+
+def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
+    """Adds views of the model's state to `arrays`, and returns the JSON that goes with them."""
+    _keras.sync_state(model)
+    layers = _places.layer_places(model)
+    variables = _places.variable_places(layers)
+    place_of = {id(variable): place for place, variable in variables.items()}
+    held = {**_prefixed(_MODEL, {**variables, **_native_state(layers)}), **_metrics(model)}
+    optimizers = {}
+    for place, optimizer in _places.optimizer_places(layers).items():
+        held.update(_optimizer_variables(place, optimizer, variables))
+        targets = [place_of.get(id(each)) for each in _keras.optimized_variables(optimizer)]
+        optimizers[place] = targets if optimizer.built else None
+    for key, variable in held.items():
+        arrays[key] = variable.value if _sharded.is_sharded(variable) else _arrays.view(variable)
+    return {
+        "backend": keras.backend.backend(),
+        "build_configs": _codec.encode(_building.build_configs(model), "build configs"),
+        "wrapped_place": getattr(model, "wrapped_place", None),
+        "losses": _codec.encode([each.state_dict() for each in _stateful_losses(model)], "losses"),
+        "optimizers": optimizers,
+        "layer_names": {place: layer.name for place, layer in layers.items()},
+        "optimizer_classes": _mismatch.optimizer_classes(layers),
+        **_frozen(layers, variables),
+    }
+
+
+def untrained_keys(model: keras.Model) -> list[str]:
+    """Those of the variables that a step changes by other means than gradients."""
+    layers = _places.layer_places(model)
+    trained = {id(v) for layer in layers.values() for v in _keras.own_trainable_weights(layer)}
+    held = {**_places.variable_places(layers), **_native_state(layers)}
+    return [_MODEL + place for place in held if id(held[place]) not in trained] + [*_metrics(model)]
+
+
+def is_metric_key(key: str) -> bool:
+    return key.startswith(_METRICS)
+
+
+def non_finite(saved: dict[str, Any], arrays: Arrays) -> str | None:
+    """The place of a weight that training has taken to NaN or infinity, if there is one."""
+    for place in saved["trainable_variables"]:
+        if (values := arrays.get(_MODEL + place)) is None:
+            continue
+        # The extremes show both, and need no array of flags.
+        if values.size and not np.isfinite([float(values.min()), float(values.max())]).all():
+            return place
+    return None
+
+
+def match(
+    model: keras.Model, saved: dict[str, Any], arrays: Arrays, training: bool
+) -> dict[str, Any]:
+    """Builds what the state has, and returns the variables by their keys. Raises if they differ."""
+    _keras.sync_state(model)
+    with _optimizers.strategy_scope(model):
+        _building.build(model, _codec.decode(saved["build_configs"]))
+    layers = _places.layer_places(model)
+    variables = _places.variable_places(layers)
+    targets = _prefixed(_MODEL, {**variables, **_native_state(layers)})
+    _mismatch.check_shapes("model", targets, arrays, _MODEL, layers)
+    if training:
+        targets.update(_match_optimizers(model, saved, arrays, layers, variables))
+    return targets
+
+
+def restore(
+    model: keras.Model,
+    saved: dict[str, Any],
+    arrays: Arrays,
+    training: bool,
+    warn_of_frozen: bool = True,
+) -> None:
+    """Assigns the variables. With `training`, also the frozen set and the optimizers."""
+    targets = match(model, saved, arrays, training)
+    layers = _places.layer_places(model)
+    variables = _places.variable_places(layers)
+    if training:
+        if (changed := _restore_frozen_set(model, saved, layers, variables)) and warn_of_frozen:
+            warn(
+                "The checkpoint's frozen set differs from the script's, and wins. It differs in: "
+                f"{_mismatch.some(changed, ', ')}. To train another set, call `fit` again after "
+                "`compile`."
+            )
+        for loss, state in zip(_stateful_losses(model), saved["losses"], strict=False):
+            loss.load_state_dict(_codec.decode(state))
+    _mismatch.warn_of_lookalikes(saved, layers, training)
+    sharded = _sharded.read(arrays, targets)
+    for key, variable in targets.items():
+        _assign(variable, sharded.pop(key) if key in sharded else np.asarray(arrays[key]))
+    finish_loading(layers.values())
+
+
+def finish_loading(layers: Iterable[keras.Layer]) -> None:
+    for layer in layers:
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            layer.finalize_state()  # It computes with copies of its variables.
+
+
+def unwrapped(saved: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+    """The weights of just the network, from the state of a model that wrapped it."""
+    place = saved["wrapped_place"]
+
+    def below(items: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in items.items() if k.startswith(prefix)}
+
+    configs = {"": saved["build_configs"][place], **below(saved["build_configs"], f"{place}/")}
+    return {"build_configs": configs}, _prefixed(_MODEL, below(arrays, f"{_MODEL}{place}/"))
+
+
+def metrics_fit(model: keras.Model, arrays: Arrays) -> bool:
+    return not _mismatch.mismatches(_metrics(model), arrays, _METRICS)
+
+
+def restore_metrics(model: keras.Model, arrays: Arrays) -> None:
+    if not metrics_fit(model, arrays):
+        warn("The metrics have changed, so this epoch's cover only its remaining batches.")
+        return
+    for key, variable in _metrics(model).items():
+        _assign(variable, np.asarray(arrays[key]))
+
+
+def _match_optimizers(
+    model: keras.Model,
+    saved: dict[str, Any],
+    arrays: Arrays,
+    layers: Layers,
+    variables: Mapping[str, keras.Variable],
+) -> dict[str, keras.Variable]:
+    """Builds the optimizers for the variables that they had, and returns their own."""
+    optimizers = _places.optimizer_places(layers)
+    built_for = {
+        place: _keras.optimized_variables(optimizer)
+        for place, optimizer in optimizers.items()
+        if optimizer.built
+    }
+    targets = {}
+    try:
+        for place, optimizer in optimizers.items():
+            if place not in saved["optimizers"]:
+                if place.startswith("optimizer"):
+                    raise CheckpointError(
+                        f"The model has {place}, and the checkpoint {list(saved['optimizers'])}."
+                    )
+                continue  # That of a part that was compiled on its own since.
+            wanted = saved["optimizers"][place]
+            if wanted is not None and None not in wanted:
+                _optimizers.build(model, optimizer, [variables[each] for each in wanted])
+            own = _optimizer_variables(place, optimizer, variables)
+            if wanted is not None or not optimizer.built:
+                # A schedule has no variable, and may take the place of a rate or give way to one.
+                either = own.keys() ^ arrays.keys()
+                rates = {
+                    key for key in either if key.endswith((":learning_rate", "/learning_rate"))
+                }
+                own = {key: each for key, each in own.items() if key not in rates}
+                stored = {key: arrays[key] for key in arrays.keys() - rates} if rates else arrays
+                what = f"{type(optimizer).__name__} optimizer"
+                _mismatch.check_shapes(what, own, stored, _optimizer_key(place))
+                targets.update(own)
+    except CheckpointError:
+        for place, optimizer in optimizers.items():
+            if place in built_for:
+                _optimizers.build(model, optimizer, built_for[place])
+            elif optimizer.built:
+                _keras.unbuild_optimizer(optimizer)
+        raise
+    return targets
+
+
+def _frozen(layers: Layers, variables: Mapping[str, keras.Variable]) -> dict[str, list[str]]:
+    return {
+        "frozen_layers": [place for place, layer in layers.items() if not layer.trainable],
+        "trainable_variables": [place for place, each in variables.items() if each.trainable],
+    }
+
+
+def _restore_frozen_set(
+    model: keras.Model,
+    saved: dict[str, Any],
+    layers: Layers,
+    variables: Mapping[str, keras.Variable],
+) -> list[str]:
+    """Returns the names of what it has changed."""
+    frozen, trainable = set(saved["frozen_layers"]), set(saved["trainable_variables"])
+    known = {place: layers[place] for place in saved["build_configs"] if place in layers}
+    changed = [layer.name for place, layer in known.items() if layer.trainable == (place in frozen)]
+    changed = changed or [v.path for p, v in variables.items() if v.trainable != (p in trainable)]
+    if not changed:
+        return []
+    for place, layer in known.items():
+        _keras.set_own_trainable(layer, place not in frozen)
+    for place, variable in variables.items():
+        variable.trainable = place in trainable
+    _optimizers.retrace(model)
+    return changed
+
+
+def _assign(variable: Any, values: np.ndarray) -> None:
+    if isinstance(variable, keras.Variable):
+        variable.assign(values if values.dtype == variable.dtype else values.astype(variable.dtype))
+    elif hasattr(variable, "assign"):
+        variable.assign(values)
+    else:
+        variable.copy_(keras.ops.convert_to_tensor(values))
+
+
+def _native_state(layers: Layers) -> dict[str, Any]:
+    """What is no Keras variable: the buffers of PyTorch modules, and plain `tf.Variable`s."""
+    found: dict[str, Any] = {}
+    for place, layer in layers.items():
+        named: Iterable[tuple[str, Any]] = ()
+        if isinstance(layer, keras.layers.TorchModuleWrapper):
+            named = layer.module.named_buffers()
+        elif keras.backend.backend() == "tensorflow" and not type(layer).__module__.startswith(
+            "keras."
+        ):
+            import tensorflow as tf
+
+            named = _places.attributes(layer, tf.Variable)
+        found.update({_places.join(place, f"native/{name}"): value for name, value in named})
+    return found
+
+
+def _stateful_losses(model: keras.Model) -> list[Stateful]:
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    return [loss for loss in losses if isinstance(loss, keras.Loss) and isinstance(loss, Stateful)]
+
+
+def _metrics(model: keras.Model) -> dict[str, keras.Variable]:
+    return {f"{_METRICS}{index}": each for index, each in enumerate(model.metrics_variables)}
+
+
+def _optimizer_key(place: str) -> str:
+    return f"optimizers/{place}:"
+
+
+def _optimizer_variables(
+    place: str, optimizer: keras.Optimizer, variables: Mapping[str, keras.Variable]
+) -> dict[str, keras.Variable]:
+    return _prefixed(_optimizer_key(place), _places.optimizer_variable_places(optimizer, variables))
+
+
+def _prefixed(prefix: str, places: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + place: value for place, value in places.items()}

@@ -1,0 +1,212 @@
+"""Takes Keras's loops over the data to where a saved `Trail` ends, without training."""
+
+import contextlib
+import dataclasses
+import enum
+import itertools
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import keras
+
+from kerasx import _keras
+from kerasx._model import _generators
+from kerasx.checkpoints._state._fingerprint import fingerprint
+from kerasx.checkpoints._state._trail import TRAINING, VALIDATION, Mark, Trail, unpack_generators
+
+_REMEDY = (
+    "call `keras.utils.set_random_seed` before it is made, and keep its random state in the "
+    "global generators or in attributes; or wrap it in `kerasx.data.Resumable`"
+)
+_QUIET_SECONDS = 2
+
+
+class _Way(enum.Enum):
+    """How an epoch is repeated."""
+
+    SKIP = enum.auto()
+    PROBE = enum.auto()  # Only its first batch is read, to compare that with the witness.
+    SEEK = enum.auto()
+    READ = enum.auto()
+
+
+class Replay:
+    """After `run`, `problems` says what could not be put back, for the resume line.
+
+    `drawn` then names the global generators that a reading thread uses, and must be left to it.
+    """
+
+    def __init__(self, trail: Trail, saved: dict[str, Any]) -> None:
+        self.problems: list[str] = []
+        self.drawn: set[str] = set()
+        self._trail, self._opened = trail, saved["opened"]
+        self._marks = [Mark(**fields) for fields in saved["marks"]]
+        self._loops = {each["index"]: each for each in saved["loops"]}
+        self._lost: set[int] = set()
+        self._differing: set[int] = set()
+        self._generators: dict[str, Any] = {}
+        self._progress = Progress(sum(mark.executions for mark in self._marks))
+
+    def changes(self, index: int = TRAINING) -> list[str]:
+        """The edits after which a saved number of batches no longer means the same rows."""
+        data, loop = self._trail.data.get(index), self._loops.get(index)
+        if not (data and loop):
+            return ["kind of data is another"] if data or loop else []
+        sizes = ((name, loop["sizes"][name], now) for name, now in data.sizes().items())
+        return [f"{name} was {old} and is now {new}" for name, old, new in sizes if old != new]
+
+    def run(self, goes_on: bool, lost: Collection[int] = ()) -> None:
+        """Unless this `fit` `goes_on`, only the data is moved on, for the fits that follow.
+
+        The marks of the `lost` loops are left out.
+        """
+        trail, kept, self._lost = self._trail, [], set(lost)
+        with contextlib.ExitStack() as stack:
+            ways = [(mark, self._way(mark, goes_on)) for mark in self._marks if not mark.loop]
+            sought = sum(mark.executions for mark, way in ways if way is _Way.SEEK)
+            seek = (
+                stack.enter_context(trail.data[TRAINING].loop.seeking(sought)) if sought else None
+            )
+            for mark in self._marks:
+                if mark.kind == "made" and VALIDATION not in self._lost:
+                    self._set_generators(mark)
+                    trail.make_validation()
+                    self._lost |= {VALIDATION} if self.changes(VALIDATION) else set()
+                if mark.loop not in self._lost:
+                    kept.append(self._repeat(mark, self._way(mark, goes_on), seek))
+        self._progress.finish()
+        self._open_up_to(self._opened)
+        trail.marks = kept
+        self.set_objects()
+        for index in self._loops.keys() & trail.data.keys():
+            loop, counters = trail.data[index].loop, self._loops[index]["counters"]
+            length = (loop.counters() if index in self._lost else counters)["length"]
+            loop.set_counters(counters["epoch"], length)
+        if trail.is_read_ahead():
+            now = _generators.capture()
+            before = self._generators.items()
+            self.drawn = {
+                name for name, old in before if fingerprint(now.get(name)) != fingerprint(old)
+            }
+            if keras.backend.backend() == "torch":
+                self.drawn -= {"torch", "cuda"}  # The model uses them too, as does Keras's loop.
+        if goes_on:
+            self._name_problems()
+
+    def set_objects(self) -> None:
+        for index in (self._loops.keys() & self._trail.data.keys()) - self._lost:
+            if (objects := self._loops[index]["objects"]) is not None:
+                self._trail.data[index].load_state_dict(objects)
+
+    def _way(self, mark: Mark, goes_on: bool) -> _Way:
+        if mark.kind == "made" or mark.loop in self._lost:
+            return _Way.SKIP
+        data = self._trail.data[mark.loop]
+        if data.remembers:
+            return _Way.READ
+        if not goes_on:
+            return _Way.SKIP
+        if mark.kind == "opened":
+            return _Way.READ
+        epochs = [each for each in self._marks if each.loop == mark.loop and each.kind == "epoch"]
+        last_pass = next(each for each in reversed(epochs) if each.begins_pass)
+        is_last_pass = not (mark is epochs[0] and mark is not last_pass and last_pass.has_leftovers)
+        if not epochs[-1].is_over or (is_last_pass and self._loops[mark.loop]["goes_on"]):
+            return _Way.SEEK if data.loop.can_seek else _Way.READ
+        if data.may_remember and not last_pass.opened[mark.loop]:
+            return _Way.READ  # The very first batch would agree, whatever the data remembers.
+        return _Way.PROBE if mark is last_pass and mark.witness is not None else _Way.SKIP
+
+    def _repeat(self, mark: Mark, way: _Way, seek: Callable[[Any], None] | None) -> Mark:
+        """Returns the mark that the trail goes on with."""
+        if mark.kind == "made":
+            return mark
+        trail, data = self._trail, self._trail.data[mark.loop]
+        loop = data.loop
+        self._open_up_to(mark.opened)
+        if mark.loop == VALIDATION and way is not _Way.SKIP:
+            loop.reset()
+        self._set_generators(mark)
+        if mark.objects is not None:
+            data.load_state_dict(mark.objects)
+        if way is _Way.SKIP:
+            loop.drop_iterator()
+            return mark
+        assert mark.counters
+        loop.set_counters(**mark.counters)
+        if mark.kind == "opened":
+            # The epoch before has opened it too, if that was read to its end.
+            if trail.opened[mark.loop] <= mark.opened[mark.loop]:
+                loop.open_ahead()
+            return mark
+        twin = dataclasses.replace(mark, executions=0, witness=None)
+        epoch = trail.record(twin, loop.own_epoch())
+        count = 1 if way is _Way.PROBE else None if mark.is_over else mark.executions
+        if way is _Way.SEEK:
+            assert seek
+            for execution in itertools.islice(epoch, count):
+                seek(execution)
+        else:
+            loop.read(epoch, count, self._progress.tick)
+        is_short = way is not _Way.PROBE and twin.executions < mark.executions
+        if is_short or mark.witness not in (None, twin.witness):
+            self._differing.add(mark.loop)
+        if way is _Way.PROBE:
+            epoch.close()  # type: ignore[attr-defined]
+            loop.reset()
+            loop.drop_leftovers()
+        elif not mark.is_over:
+            trail.suspended = epoch
+            return twin
+        return mark
+
+    def _set_generators(self, mark: Mark) -> None:
+        if mark.generators:
+            self._generators = unpack_generators(mark.generators)
+            _generators.restore(self._generators)
+
+    def _open_up_to(self, counts: list[int]) -> None:
+        trail = self._trail
+        for index, data in trail.data.items():
+            missing = counts[index] - trail.opened[index]
+            for _ in range(missing if data.pipeline and data.pipeline.shuffles else 0):
+                iter(data.loop.source)
+            trail.opened[index] += max(missing, 0)
+
+    def _name_problems(self) -> None:
+        for index, data in self._trail.data.items():
+            whose = "the data's order" if index == TRAINING else "the validation data's order"
+            is_unseeded = data.pipeline and data.pipeline.has_unseeded_shuffle()
+            if index in self._differing or is_unseeded:
+                self.problems.append(f"{whose} (the {data.name} gives other batches: {_REMEDY})")
+
+
+def skip_into_epoch(trail: Trail, batches: int) -> None:
+    """For a place that has no marks: reads past so many batches of a new epoch."""
+    loop = trail.data[TRAINING].loop
+    executions = -(-batches // loop.steps_per_execution)
+    epoch, progress = trail.begin_epoch(TRAINING, loop.own_epoch), Progress(executions)
+    loop.read(epoch, executions, progress.tick)
+    progress.finish()
+    trail.suspended = epoch
+
+
+class Progress:
+    """A bar that shows only if the reading takes a while."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done, self._start = total, 0, time.monotonic()
+        self._bar: keras.utils.Progbar | None = None
+
+    def tick(self) -> None:
+        self._done += 1
+        if self._bar:
+            self._bar.update(min(self._done, self._total - 1))
+        elif time.monotonic() - self._start > _QUIET_SECONDS:
+            _keras.print_message("Reading past the batches that were trained on:")
+            self._bar = keras.utils.Progbar(self._total)
+
+    def finish(self) -> None:
+        if self._bar:
+            self._bar.update(self._total)

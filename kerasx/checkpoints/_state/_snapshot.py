@@ -1,0 +1,90 @@
+"""All that a state holds, taken from a running `fit`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from kerasx._fit._fit import Fit
+from kerasx._messages import warn
+from kerasx._model import _generators, _optimizers
+from kerasx.checkpoints._state import _model_state, _tracking, _workers
+from kerasx.checkpoints._state._history import History, storable
+from kerasx.checkpoints._state._tracking import Tracked
+from kerasx.checkpoints._state._trail import Trail
+from kerasx.checkpoints._storage import _codec
+from kerasx.checkpoints._storage._codec import Arrays
+from kerasx.data._feed import Feed
+
+# The run has the history itself, and a bar is each process's own.
+_NEVER_TRACKED = keras.callbacks.History | keras.callbacks.ProgbarLogger
+
+
+class Snapshot:
+    """Holds what the `fit` doesn't, and knows where the rest is.
+
+    Attributes:
+        header: The run's identifier, and the phase's number and signature.
+        legs: For each earlier `fit` of the phase, its `epochs` and how far it moved the data on.
+    """
+
+    def __init__(self, fit: Fit, listed: Sequence[Any], ignored: Sequence[Any]) -> None:
+        """`listed` rank first among those of their class, and then come all that `fit` has."""
+        self.header: dict[str, Any] = {}
+        self.legs: list[dict[str, Any]] = []
+        self.history = History()
+        self.first_rates = [float(rate.numpy()) for rate in _optimizers.learning_rates(fit.model)]
+        self.trail: Trail | None = None
+        self._fit, self._named = fit, set[str]()
+        sources = [fit.source, fit.running and fit.running.validation_source]
+        found = [each for each in fit.callbacks if not isinstance(each, _NEVER_TRACKED)]
+        found += [each for each in sources if isinstance(each, Feed)]
+        self.ignored = set(map(id, ignored))
+        items = [*listed, *(each for each in found if id(each) not in self.ignored)]
+        self._known = {*map(id, [*items, *sources, *fit.callbacks, *ignored])}
+        self._known |= _tracking.ids_in(fit.model)
+        self.tracked = Tracked(items, self._known)
+
+    def follow_data(self) -> None:
+        if self._fit.running:
+            self.trail = Trail(self._fit, self._known, self.ignored)
+
+    def begin(self) -> None:
+        """From here on, a change of an attribute is the run's."""
+        self._known |= _tracking.ids_in(self._fit.model)
+        self.tracked.begin()
+        for data in self.trail.data.values() if self.trail else ():
+            data.begin()
+
+    def capture(self, arrays: Arrays) -> dict[str, Any]:
+        fit = self._fit
+        stopper = self.tracked.name_of(fit.watch.stopper)
+        stop = fit.watch.stop and {**vars(fit.watch.stop), "logs": storable(fit.watch.stop.logs)}
+        content = {
+            **self.header,
+            "clock": dataclasses.asdict(fit.clock),
+            "epochs": fit.epochs if fit.running else None,
+            "logs": _codec.encode(storable(fit.logs), "logs"),
+            "first_rates": self.first_rates,
+            "model": _model_state.capture(fit.model, arrays),
+            "history": _codec.encode(self.history.state_dict(), "history", arrays),
+            "tracked": self.tracked.capture(arrays),
+            "stop": stopper and _codec.encode({"by": stopper, "call": stop}, "stop"),
+            "legs": _codec.encode(self.legs, "legs", arrays),
+            "data": _codec.encode(self.trail and self.trail.state_dict(), "data", arrays),
+            "generators": _codec.encode(_generators.capture(), "generators", arrays),
+            "unsaved": self.tracked.unsaved() + (self.trail.unsaved() if self.trail else []),
+        }
+        self.name_unsaved(content["unsaved"])
+        _workers.gather_own(fit.model, content, arrays)
+        return content
+
+    def name_unsaved(self, names: list[str], is_told: bool = False) -> None:
+        if (new := [name for name in names if name not in self._named]) and not is_told:
+            warn(
+                f"A checkpoint can't hold {', '.join(new)}, which training has changed, so a "
+                "restart won't restore it. Give its owner `state_dict()` and "
+                "`load_state_dict(state)`, or, if it doesn't matter, pass that in `ignore`."
+            )
+        self._named.update(new)

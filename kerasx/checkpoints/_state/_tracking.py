@@ -1,0 +1,83 @@
+"""The objects whose state belongs to a run, apart from the model: callbacks, feeds and `track`."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import keras
+
+from kerasx._model import _places
+from kerasx.checkpoints._state._attributes import Attributes
+from kerasx.checkpoints._state._csv_rows import CSVRows
+from kerasx.checkpoints._state._stateful import Stateful, as_stateful
+from kerasx.checkpoints._storage import _codec
+from kerasx.checkpoints._storage._codec import Arrays
+
+
+def check(item: Any) -> None:
+    if not (
+        as_stateful(item) or isinstance(item, keras.callbacks.Callback | keras.utils.PyDataset)
+    ):
+        raise TypeError(
+            "Everything in `track` must have `state_dict()` and `load_state_dict(state)`, or be a "
+            "callback, a PyDataset, a variable, a layer or a random generator. The data that `fit` "
+            f"gets needs no tracking. Received: {type(item).__name__}"
+        )
+
+
+def adapt(item: Any, known: Collection[int] = ()) -> Stateful:
+    kind = CSVRows if isinstance(item, keras.callbacks.CSVLogger) else Attributes
+    return as_stateful(item) or kind(item, known)
+
+
+def ids_in(model: keras.Model) -> set[int]:
+    """Those of the model's parts, which are saved with it."""
+    layers = _places.layer_places(model)
+    optimizers = _places.optimizer_places(layers).values()
+    variables = [*_places.variable_places(layers).values(), *model.metrics_variables]
+    variables += [variable for each in optimizers for variable in each.variables]
+    return set(map(id, [*layers.values(), *optimizers, *model.metrics, *variables]))
+
+
+class Tracked:
+    """Each goes by its class, and its rank among those of the class."""
+
+    def __init__(self, items: Iterable[Any], known: Collection[int]) -> None:
+        unique = {id(item): item for item in items}.values()
+        self.items = _places.numbered((type(item).__name__, item) for item in unique)
+        self.adapters = {name: adapt(item, known) for name, item in self.items.items()}
+
+    def name_of(self, item: Any) -> str | None:
+        return next((name for name, each in self.items.items() if each is item), None)
+
+    def begin(self) -> None:
+        for adapter in self.adapters.values():
+            if isinstance(adapter, Attributes):
+                adapter.begin()
+
+    def check(self) -> None:
+        """Fails before training on a `state_dict` that could not be saved after it."""
+        for name, adapter in self.adapters.items():
+            if not isinstance(adapter, Attributes):
+                _codec.encode(adapter.state_dict(), f"{name}.state_dict()", {})
+
+    def capture(self, arrays: Arrays) -> dict[str, Any]:
+        return {
+            name: _codec.encode(adapter.state_dict(), f"{name}.state_dict()", arrays)
+            for name, adapter in self.adapters.items()
+        }
+
+    def unsaved(self) -> list[str]:
+        """The attributes that the last `capture` had to leave out."""
+        pairs = self.adapters.items()
+        return [f"{name}.{each}" for name, one in pairs for each in getattr(one, "unsaved", ())]
+
+    def restore(self, saved: dict[str, Any], arrays: Arrays, items: Sequence[Any]) -> None:
+        for name, item in self.items.items():
+            if name in saved and any(each is item for each in items):
+                self.adapters[name].load_state_dict(_codec.decode(saved[name], arrays))
+
+    def differences(self, saved: dict[str, Any]) -> list[str]:
+        """Names what only one side has."""
+        added = [f"{name} (not in the checkpoint)" for name in self.items if name not in saved]
+        gone = [name for name, state in saved.items() if state and name not in self.items]
+        return added + [f"{name} (no longer in the script)" for name in gone]

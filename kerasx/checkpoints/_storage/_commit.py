@@ -1,0 +1,83 @@
+"""How anything reaches the disk: written under a temporary name, synced, and renamed."""
+
+import contextlib
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+_TEMPORARY = ".kerasx-tmp-"
+
+
+@contextlib.contextmanager
+def staging(target: Path, workspace: Path | None = None) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder. It is deleted if that fails."""
+    # The name ends like the target's, from which Keras picks the format.
+    staged = _temporary(workspace or target.parent, "".join(target.suffixes[-2:]))
+    try:
+        yield staged
+    except BaseException:
+        _delete(staged)
+        raise
+
+
+def commit(staged: Path, target: Path) -> None:
+    """Makes what was staged the target, whole and durably."""
+    for path in (*staged.rglob("*"), staged):
+        sync(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staged.replace(target)
+    sync(target.parent)
+
+
+@contextlib.contextmanager
+def committing(target: Path, workspace: Path | None = None) -> Iterator[Path]:
+    with staging(target, workspace) as staged:
+        yield staged
+        commit(staged, target)
+
+
+def shared_staging(folder: Path, name: str) -> Path:
+    """A temporary path that all the processes of a run arrive at."""
+    return folder / f"{_TEMPORARY}{name}"
+
+
+def sync(path: Path) -> None:
+    is_windows = sys.platform == "win32"
+    if is_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # The file system is another, or has no links.
+        shutil.copyfile(source, target)
+
+
+def remove(folder: Path, workspace: Path | None = None) -> None:
+    """Takes a folder away at once, so that a kill can't leave half of it under its name."""
+    _delete(folder.replace(_temporary(workspace or folder.parent)))
+
+
+def clear_leftovers(folder: Path) -> None:
+    for path in folder.glob(f"{_TEMPORARY}*"):
+        _delete(path)
+
+
+def _temporary(folder: Path, suffix: str = "") -> Path:
+    return folder / f"{_TEMPORARY}{uuid.uuid4().hex}{suffix}"
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,46 @@
+"""The Keras files as they were at a state, for when later ones have taken their names."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from kerasx.checkpoints._storage import _commit
+
+_FOLDER = "kept"
+
+
+class KeptFiles:
+    """Files go by their paths below `root`. They are links where the file system has them."""
+
+    def __init__(self, store: Path, root: Path) -> None:
+        self._store, self._folder, self._root = store, store / _FOLDER, root
+
+    def keep(self, state: str, files: Iterable[str]) -> None:
+        if (self._folder / state).exists():
+            return
+        with _commit.committing(self._folder / state, self._store) as staged:
+            staged.mkdir()
+            for file in files:
+                if (self._root / file).is_file():
+                    (staged / file).parent.mkdir(parents=True, exist_ok=True)
+                    _commit.link(self._root / file, staged / file)
+
+    def put_back(self, state: str) -> None:
+        """Also takes away the files that only other states have, which those keep."""
+        if not (own := self._folder / state).exists():
+            return
+        kept = (each for each in self._folder.glob("*/**/*") if each.is_file())
+        for file in {Path(*each.relative_to(self._folder).parts[1:]) for each in kept}:
+            target = self._root / file
+            if not (own / file).exists():
+                target.unlink(missing_ok=True)
+            elif not (target.exists() and target.samefile(own / file)):
+                with _commit.committing(target, self._store) as staged:
+                    _commit.link(own / file, staged)
+
+    def release(self, state: str) -> None:
+        if (self._folder / state).exists():
+            _commit.remove(self._folder / state, self._store)
+
+    def keep_only(self, states: Iterable[str]) -> None:
+        for name in {each.name for each in self._folder.glob("*")} - set(states):
+            self.release(name)

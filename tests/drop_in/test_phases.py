@@ -1,0 +1,186 @@
+"""Scripts that call `fit` several times on one `filepath`, against stock Keras never stopped."""
+
+import keras
+import numpy as np
+import pytest
+
+from kerasx import KerasxWarning, checkpoints
+from kerasx.callbacks import ModelCheckpoint, TensorBoard
+from tests.drop_in.scripts import assert_drop_in, files_in, result_of, run
+from tests.drop_in.test_data import Reshuffling, generate, tf_rows
+from tests.events import everything
+from tests.support import VALIDATION, Crash, X, Y, bits, linear, names_in
+
+pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Skipping variable")
+
+DATA = {
+    "arrays": lambda: {"x": X, "y": Y, "batch_size": 8},
+    "tf.data": lambda: {"x": tf_rows().shuffle(37).batch(8)},
+    "PyDataset": lambda: {"x": Reshuffling()},
+    "generator": lambda: {"x": generate(rng=np.random.default_rng(0)), "steps_per_epoch": 5},
+}
+
+
+def transfer_learning(kind, counts_on, is_one_callback):
+    def script(setup):
+        base = keras.Sequential([keras.layers.Dense(4), keras.layers.BatchNormalization()])
+        base.trainable = False
+        head = [keras.layers.Dropout(0.2), keras.layers.Dense(1)]
+        model, data = keras.Sequential([keras.Input((4,)), base, *head]), DATA[kind]()
+        save, log = setup.checkpoint(save_best_only=True), setup.csv(append=counts_on)
+        slow = keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=10)
+        results = []
+
+        def fit(rate, **arguments):
+            model.compile(keras.optimizers.Adam(rate), "mse")
+            callbacks = [save, slow, log, setup.interrupter]
+            model.fit(
+                **data, **arguments, validation_data=VALIDATION, callbacks=callbacks, verbose=0
+            )
+            results.append((result_of(model), files_in(setup.folder), save.best))
+
+        fit(0.05, epochs=2)
+        base.trainable = True
+        save = save if is_one_callback else setup.checkpoint(save_best_only=True)
+        fit(0.01, **{"epochs": 5, "initial_epoch": 2} if counts_on else {"epochs": 3})
+        return results
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("kind", "counts_on", "is_one_callback"),
+    [
+        ("arrays", True, True),
+        ("tf.data", False, False),
+        pytest.param("PyDataset", True, False, marks=pytest.mark.slow),
+        pytest.param("arrays", False, True, marks=pytest.mark.slow),
+    ],
+)
+def test_the_head_and_then_everything(kind, counts_on, is_one_callback):
+    """It is stopped in the first phase, before the second's first save, and within the second."""
+    script = transfer_learning(kind, counts_on, is_one_callback)
+    expected = assert_drop_in(script, 8, 4, 8)
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        assert run(script, "ours") == (expected, [])
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="it drops what it prefetched")
+def test_a_generator_goes_on_from_phase_to_phase():
+    assert_drop_in(transfer_learning("generator", True, True), 11, 8)
+
+
+def folds(setup, which=range(3)):
+    results = []
+    for fold in which:
+        is_held_out = np.arange(len(X)) % 3 == fold
+        model = linear(fold)
+        stop = keras.callbacks.EarlyStopping(patience=1, min_delta=10)
+        save = setup.checkpoint("best.weights.h5", save_best_only=True, save_weights_only=True)
+        model.fit(
+            X[~is_held_out],
+            Y[~is_held_out],
+            batch_size=8,
+            epochs=9,
+            validation_data=(X[is_held_out], Y[is_held_out]),
+            callbacks=[save, stop, setup.interrupter],
+            verbose=0,
+        )
+        model.load_weights(setup.folder / "best.weights.h5")
+        results.append(result_of(model))
+    return results
+
+
+def test_folds_on_one_file():
+    expected = assert_drop_in(folds, 9, 8)
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        assert run(folds, "ours") == (expected, [])
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        [last], _ = run(lambda setup: folds(setup, [2]), "ours")[0]
+    assert last == expected[0][2], "a script may leave out the folds that it has scored"
+
+
+def test_new_models_on_the_same_data_are_each_trained():
+    def ensemble(setup):
+        results, save = [], setup.checkpoint("{epoch}.keras")
+        for seed, epochs in [(0, 2), (1, 2), (2, 1)]:
+            callbacks = [save, setup.interrupter]
+            (model := linear(seed)).fit(X, Y, 8, epochs=epochs, callbacks=callbacks, verbose=0)
+            results.append((result_of(model), files_in(setup.folder)))
+        return results
+
+    assert_drop_in(ensemble, 14, 9)
+
+
+def test_a_restarted_script_sees_the_run_as_each_phase_left_it():
+    def script(setup):
+        seen = []
+        for seed in range(3):
+            callbacks = [ModelCheckpoint(setup.folder, "loss"), setup.interrupter]
+            (model := linear(seed)).fit(X, Y, 8, epochs=2, callbacks=callbacks, verbose=0)
+            best = checkpoints.restore(model, checkpoints.best(setup.folder))
+            seen.append((best.path.name, checkpoints.latest(setup.folder).logs, bits(model)))
+        return seen
+
+    with pytest.raises(Crash):
+        run(script, "parts", batch=28)
+    assert run(script, "parts")[0] == run(script, "whole")[0]
+    assert names_in("parts", "*epoch*")[:2] == [
+        "epoch-0002-step-00000010",
+        "phase-02-epoch-0002-step-00000010",
+    ]
+
+
+def test_later_fits_of_one_phase_get_the_data_as_in_keras():
+    def script(setup):
+        model, data = linear(), tf_rows().shuffle(37).batch(8)
+        for first, epochs in [(0, 1), (1, 2), (1, 4)]:
+            callbacks = [setup.checkpoint(), setup.interrupter]
+            model.fit(data, initial_epoch=first, epochs=epochs, callbacks=callbacks, verbose=0)
+            model.optimizer.learning_rate = model.optimizer.learning_rate / 2
+        return bits(model)
+
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        assert_drop_in(script, 8, 11)
+
+
+def test_more_epochs_for_a_phase_that_is_over_are_named():
+    def script(epochs):
+        def fits(setup):
+            for seed in range(2):
+                callbacks = [setup.checkpoint()]
+                linear(seed).fit(X, Y + seed, epochs=epochs, callbacks=callbacks, verbose=0)
+
+        return fits
+
+    run(script(1), "run")
+    with pytest.warns(KerasxWarning, match="Phase 1 ended after epoch 1.*`epochs=2` has no effect"):
+        run(script(2), "run")
+    assert checkpoints.current_epoch("run") == 2
+
+
+def test_a_cell_that_was_interrupted_in_its_second_phase_is_run_again():
+    script = transfer_learning("arrays", True, False)
+    expected, _ = run(script, "stock", keras.callbacks.ModelCheckpoint)
+    with pytest.raises(Crash):
+        run(script, "ours", batch=18)
+    assert run(script, "ours", is_new_process=False) == (expected, [2, 3, 4, 0, 1, 2, 3, 4])
+
+
+def test_tensorboard_counts_on_through_the_phases():
+    def script(setup):
+        model = linear()
+        callbacks = [
+            setup.checkpoint(),
+            TensorBoard(setup.folder, update_freq=1, write_graph=False),
+        ]
+        for _ in range(2):
+            model.compile("sgd", "mse")
+            listed = [*callbacks, setup.interrupter]
+            model.fit(X, Y, 8, 2, 0, listed, validation_data=VALIDATION)
+        return everything(setup.folder)[0]
+
+    for batch in (11, 8):
+        with pytest.raises(Crash):
+            run(script, "parts", batch=batch)
+    assert run(script, "parts")[0] == run(script, "whole")[0]

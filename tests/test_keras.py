@@ -1,0 +1,287 @@
+"""Holds Keras to each private name that kerasx uses."""
+
+import keras
+import numpy as np
+import pytest
+
+from kerasx import _keras
+from kerasx.callbacks import ModelCheckpoint
+from tests.support import BACKEND, X, Y, batches, bits, classifier, linear, only_on
+
+
+def test_a_shadow_is_undone():
+    model = linear()
+    undo = _keras.shadow(model, "train_step", print)
+    assert model.train_step is print
+    undo()
+    assert "train_step" not in vars(model)
+
+
+def test_a_shadow_of_a_name_that_keras_lacks_is_refused():
+    with pytest.raises(
+        RuntimeError, match=f"Keras {keras.__version__}: its Sequential has no `_gone`"
+    ):
+        _keras.shadow(linear(), "_gone", print)
+
+
+def test_the_running_fit_is_found_and_can_be_steered():
+    model, events = linear(), []
+
+    class Finder(keras.callbacks.Callback):
+        def set_model(self, model):
+            self.list = _keras.lists_being_set_up()[-1]
+
+        def on_train_begin(self, logs=None):
+            running = _keras.running_fit(self.list)
+            running.start_at_epoch(2)
+            running.before_validation(events.append)
+            events.extend([running.arguments["epochs"], running.training.length])
+            events.append(len(running.validation().source))
+
+        def on_epoch_end(self, epoch, logs=None):
+            events.append(epoch)
+
+    model.fit(X, Y, 8, 4, 0, [Finder()], validation_split=0.2, validation_freq=2)
+    assert events == [4, 4, 8, False, 2, True, 3]
+    assert _keras.running_fit(keras.callbacks.CallbackList()) is None
+
+
+@pytest.mark.parametrize("name", ["_initial_epoch", "_should_eval", "_enumerate_iterator"])
+def test_a_keras_that_no_longer_heeds_a_name_is_refused(name, monkeypatch):
+    from keras.src.trainers.epoch_iterator import EpochIterator
+
+    def fit(epochs):
+        linear().fit(X, Y, epochs=epochs, callbacks=[ModelCheckpoint("run")], verbose=0)
+
+    def iterate(self):
+        self._epoch_iterator = EpochIterator._enumerate_iterator(self)
+        return self
+
+    fit(1)
+    if name == "_initial_epoch":
+        ignored = property(lambda self: None, lambda self, value: None)
+        monkeypatch.setattr(keras.Sequential, name, ignored, raising=False)
+    elif name == "_should_eval":
+        monkeypatch.delattr(next(n for n in keras.Model.__mro__ if name in vars(n)), name)
+    else:
+        monkeypatch.setattr(EpochIterator, "__iter__", iterate)
+    with pytest.raises(RuntimeError, match=f"doesn't work with Keras {keras.__version__}"):
+        fit(2)
+
+
+def test_a_feed_follows_a_loop_whose_length_is_a_plain_int(monkeypatch):
+    from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+
+    def trained():
+        (model := linear()).fit(batches(), epochs=2, verbose=0)
+        return bits(model)
+
+    expected, length = trained(), PyDatasetAdapter.num_batches.fget
+    monkeypatch.setattr(PyDatasetAdapter, "num_batches", property(lambda self: int(length(self))))
+    assert trained() == expected
+    monkeypatch.setattr(PyDatasetAdapter, "num_batches", 5)
+    with pytest.raises(RuntimeError, match="a Batches can't follow its loop"):
+        trained()
+
+
+def test_batch_hooks_are_deferred_only_if_every_callback_allows_it():
+    busy = keras.callbacks.LambdaCallback(on_train_batch_end=print)
+    lists = [keras.callbacks.CallbackList(each) for each in ([ModelCheckpoint("run")], [busy])]
+    assert list(map(_keras.defers_batches, lists)) == [BACKEND != "torch", False]
+    assert _keras.implements(busy, "on_train_batch_end")
+    assert not _keras.implements(busy, "on_epoch_end")
+
+
+def test_state_is_synced_within_an_epoch():
+    model, counts = linear(), []
+
+    def count(batch, logs):
+        _keras.sync_state(model)
+        counts.append(int(model.optimizer.iterations.numpy()))
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=count)
+    model.fit(X, Y, callbacks=[callback], verbose=0)
+    assert counts == [1, 2]
+
+
+def test_building_for_a_batch_and_inferring_modes():
+    model = classifier()
+    assert not _keras.is_fully_built(model)
+    _keras.build_for_batch(model, (X, Y))
+    assert _keras.is_fully_built(model)
+    modes = [_keras.infer_mode(model, name) for name in ("val_loss", "val_accuracy", "other")]
+    assert modes == ["min", "max", None]
+
+
+@only_on("jax")
+def test_jax_executions():
+    model, counts = linear(steps_per_execution=3), []
+    model.make_train_function()
+    function = model.train_function
+
+    def counted(state, iterator):
+        counts.append(_keras.jax_batches_in(execution := next(iterator)))
+        return function(state, iter([execution]))
+
+    _keras.shadow(model, "train_function", counted)
+    model.fit(X, Y, batch_size=8, verbose=0)
+    assert counts == [3, 2]
+
+
+def test_the_global_seed_state():
+    keras.utils.set_random_seed(0)
+    assert _keras.global_seed_state() is None
+    before = _keras.global_seed_state(create=True).numpy().copy()
+    keras.random.normal(())
+    assert (_keras.global_seed_state().numpy() != before).any()
+
+
+def test_tensorflow_internals():
+    import tensorflow as tf
+
+    assert tf.random.get_global_generator() is _keras.tf_global_generator()
+    source = tf.data.Dataset.range(3).shuffle(3)
+    assert _keras.Pipeline(source.batch(2)).shuffles == [source]
+    lazy = [_keras.Pipeline(each).reshuffles_lazily() for each in (source, source.repeat(2))]
+    assert lazy == [False, True]
+    count = tf.Variable(0)
+    counting = _keras.Pipeline(source.map(lambda x: tf.numpy_function(abs, [count], tf.int32)))
+    assert counting.has_operation("PyFunc") and counting.variables()[0] is count
+    tf.random.set_seed(None)
+    unseeded = (source.take(1).shuffle(3), tf.data.Dataset.range(3).shuffle(3, seed=1))
+    assert [_keras.Pipeline(each).has_unseeded_shuffle() for each in unseeded] == [True, False]
+
+
+def test_layers():
+    model = classifier()
+    assert _keras.sublayers(model)[1:] == model.layers
+    assert _keras.is_graph(model)
+    assert _keras.is_graph(keras.Model(model.inputs, model.outputs))
+    own = [variable for layer in model.layers for variable in _keras.own_variables(layer)]
+    assert list(map(id, own)) == list(map(id, model.variables))
+    assert _keras.has_own_build(model.layers[0])
+    assert not _keras.has_own_build(keras.Layer())
+    with _keras.name_scope(model):
+        assert keras.Variable(0.0, name="v").path == f"{model.name}/v"
+    _keras.set_own_trainable(model, False)
+    assert (model.trainable, model.layers[0].trainable) == (False, True)
+
+
+def test_optimizers():
+    first, second = keras.Variable(np.ones(2, "float32")), keras.Variable(np.ones(3, "float32"))
+    inner = keras.optimizers.Adam(0.5)
+    optimizer = keras.optimizers.LossScaleOptimizer(inner)
+    assert _keras.inner_optimizers(optimizer) == [inner]
+    assert _keras.settable_learning_rate(inner).numpy() == 0.5
+    optimizer.build([first])
+    _keras.unbuild_optimizer(optimizer)
+    optimizer.build([second])
+    assert _keras.optimized_variables(inner)[0] is second
+    assert [tuple(v.shape) for v in _keras.own_optimizer_variables(inner)] == [(), (), (3,), (3,)]
+
+
+def test_a_model_that_builds_itself_is_shown_a_batch_before_fit():
+    class Seen(Exception):
+        pass
+
+    class Model(_keras.BuildsItself, keras.Model):
+        def _see_data(self, first_batch):
+            raise Seen(first_batch())
+
+    model = Model()
+    model.compile("sgd", "mse", metrics=["mae"])
+    for start in (model.fit, model.evaluate, model.train_on_batch):
+        with pytest.raises(Seen) as seen:
+            start(X, Y)
+        assert seen.value.args[0][0].shape[1] == 4
+    assert model.metrics == [_keras.loss_tracker(model), _keras.compiled_metrics(model)]
+    assert float(_keras.compiled_loss(model)(X, X + 2)) == pytest.approx(4)
+    _keras.forget_compiled_objectives(model)
+    _keras.mark_built(model)
+    assert (model.built, model.metrics) == (True, [_keras.loss_tracker(model)])
+
+
+def test_added_losses_scopes_and_masks():
+    model = keras.Sequential([keras.layers.Masking(), keras.layers.ActivityRegularization(1.0)])
+    model(X)
+    with _keras.collecting_losses(model) as added:
+        outputs = [model(X), model(X)]
+    assert len(added) == 2
+    mask = _keras.get_mask(outputs[0])
+    _keras.set_mask(other := outputs[0] + 1, mask)
+    assert _keras.get_mask(other) is mask is not None
+
+    variable = keras.Variable(0.0)
+    with keras.StatelessScope() as scope:
+        variable.assign(1.0)
+        assert _keras.current_scope() is scope
+    assert list(_keras.scope_values(scope)) == [id(variable)]
+    assert not _keras.is_inferring_shapes()
+
+
+def test_metrics_of_submodels_and_their_directions():
+    inner = linear()
+    inner.spread = spread = keras.metrics.Mean(name="spread")
+    outer = keras.Sequential([inner])
+    assert spread not in outer.metrics
+    assert _keras.metrics_of_submodels(outer) == [spread]
+    assert _keras.infer_mode(inner, "spread") is None
+    inner.directions = _keras.LowerIsBetter([spread])
+    assert _keras.infer_mode(inner, "spread") == "min"
+
+
+@only_on("jax")
+def test_an_assignment_after_the_last_batch_of_a_stream_is_kept():
+    model = linear()
+
+    def assign(batch, logs):
+        _keras.sync_state(model)
+        model.layers[0].bias.assign([7.0])
+        _keras.keep_assignments(model)
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=assign)
+    model.fit(((X, Y) for _ in range(2)), shuffle=False, callbacks=[callback], verbose=0)
+    assert model.layers[0].bias.numpy() == [7.0]
+
+
+@only_on("tensorflow", "jax")
+def test_steps_can_be_wrapped():
+    model, wrapped = linear(), []
+    with _keras.wrapping_steps(model, lambda step: wrapped.append(step) or step):
+        model.make_train_function()
+    assert wrapped == [model.train_step]
+
+
+def test_a_layer_call_is_known_as_one():
+    seen = []
+    layer = keras.layers.Lambda(lambda inputs: seen.append(_keras.is_in_model_call()) or inputs)
+    layer(X)
+    assert seen[-1] and not _keras.is_in_model_call()
+
+
+def test_tensorboard_hands_over_its_views_of_the_weights():
+    class Board(_keras.RedirectedTensorBoard):
+        def write_weight(self, kind, tag, value, epoch):
+            seen.append((kind, tag.split("/", 2)[-1], epoch))
+
+    seen, board = [], Board(histogram_freq=2, write_images=True)
+    board.set_model(linear())
+    for epoch in (1, 2):
+        board.log_weights(epoch)
+    kinds = ("histogram", "image")
+    assert seen[:2] == [(kind, f"kernel/{kind}", 2) for kind in kinds]
+
+
+def test_validation_is_split_off_the_end_and_bad_data_is_refused():
+    (x, y, _), (x_val, _, weights) = _keras.split_for_validation((X, Y, None), 0.25)
+    assert (len(x), len(y), weights) == (27, 27, None)
+    np.testing.assert_array_equal(x_val, X[27:])
+    assert not _keras.is_endless(X, Y, None)
+    with pytest.raises(ValueError):
+        _keras.is_endless("text", None, None)
+
+
+def test_an_optimizer_lists_all_its_slots():
+    optimizer = keras.optimizers.Adam()
+    optimizer.build(linear().trainable_variables)
+    assert len(vars(optimizer)[_keras.ALL_SLOTS]) == 2 + 2 * 2
