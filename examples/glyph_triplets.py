@@ -61,7 +61,7 @@ def train_classifier(
     callbacks = [
         kerasx.callbacks.StopAt(steps=settings["max_step"]),
         kerasx.callbacks.TensorBoard(folder / "logs", update_freq=50),
-        kerasx.callbacks.ModelCheckpoint(folder, track=[data], metadata=settings),
+        kerasx.callbacks.ModelCheckpoint(folder, metadata=settings),
     ]
     model.fit(data, epochs=settings["max_step"], callbacks=callbacks, verbose=2)
 

@@ -113,7 +113,6 @@ def main() -> None:
     if arguments.start_from and not kerasx.checkpoints.latest(folder):
         kerasx.checkpoints.restore(model, arguments.start_from, weights_only=True)
     model.compile({"sensor": keras.optimizers.Adam(5e-4), "restorer": keras.optimizers.Adam(2e-3)})
-    data = kerasx.data.Batches(scenes, batch_size=32, seed=0)
     callbacks = [
         kerasx.callbacks.TensorBoard(
             folder / "logs",
@@ -124,11 +123,10 @@ def main() -> None:
             folder / "cp-{epoch:03d}.weights.h5",
             save_weights_only=True,
             every_n_epochs=5,
-            track=[data],
         ),
     ]
     model.fit(
-        data, epochs=arguments.epochs or (10 if quick else 40), callbacks=callbacks, verbose=2
+        scenes, epochs=arguments.epochs or (10 if quick else 40), callbacks=callbacks, verbose=2
     )
 
     restored = model.predict(unseen, verbose=0)

@@ -93,7 +93,6 @@ def main() -> None:
             save_freq=arguments.save_every or (4 if quick else 200),
             max_to_keep=arguments.keep,
             resume=resume,
-            track=[data],
             metadata={"precision": arguments.precision},
         ),
         kerasx.callbacks.ModelCheckpoint(

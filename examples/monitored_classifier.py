@@ -38,7 +38,6 @@ def main() -> None:
 
     keras.utils.set_random_seed(0)
     training, validation = common.digits()
-    data = kerasx.data.Batches(*training, batch_size=256 if quick else 32, seed=0)
     # Asking for confident answers helps only once most of them are right.
     rising = keras.optimizers.schedules.PolynomialDecay(
         0.0, decay_steps=1000, end_learning_rate=0.2
@@ -58,7 +57,6 @@ def main() -> None:
             monitor,
             save_best_only=True,
             save_weights_only=True,
-            track=[data, slow_down],
         )
         for monitor in monitors
     ]
@@ -68,7 +66,8 @@ def main() -> None:
         kerasx.callbacks.TensorBoard(output / "logs", update_freq=every),
         *bests,
     ]
-    model.fit(data, epochs=arguments.epochs or (2 if quick else 40), callbacks=callbacks, verbose=2)
+    batch_size, epochs = 256 if quick else 32, arguments.epochs or (2 if quick else 40)
+    model.fit(*training, batch_size=batch_size, epochs=epochs, callbacks=callbacks, verbose=2)
 
     steps = [step for step, _ in evaluate.results]
     curves = {name: (steps, [logs[name] for _, logs in evaluate.results]) for name in monitors}

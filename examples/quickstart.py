@@ -1,13 +1,17 @@
-"""Trains a digit classifier. Kill it, or ask for more epochs, and it goes on where it was."""
+"""Trains a digit classifier. Kill it, or ask for more epochs, and it goes on where it was.
+
+It is an ordinary Keras script, but for the import of `ModelCheckpoint`.
+"""
 
 import argparse
+import hashlib
 from pathlib import Path
 
 import keras
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-import kerasx
+from kerasx.callbacks import ModelCheckpoint
 
 
 def main() -> None:
@@ -34,16 +38,23 @@ def main() -> None:
     )
 
     arguments.output.mkdir(parents=True, exist_ok=True)
-    best = arguments.output / "best.keras"
-    data = kerasx.data.Batches(x, y, batch_size=32, seed=0)
-    save = kerasx.callbacks.ModelCheckpoint(best, save_best_only=True, track=[data])
+    callbacks = [
+        ModelCheckpoint(arguments.output / "best.keras", save_best_only=True),
+        keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=2),
+    ]
     history = model.fit(
-        data, epochs=arguments.epochs, validation_data=(x_val, y_val), callbacks=[save]
+        x,
+        y,
+        epochs=arguments.epochs,
+        validation_data=(x_val, y_val),
+        callbacks=callbacks,
+        verbose=2,
     )
 
-    print(kerasx.checkpoints.list_checkpoints(arguments.output))
     accuracy = history.history["val_accuracy"][-1]
     print(f"Validation accuracy after {len(history.epoch)} epochs: {accuracy:.2%}")
+    weights = b"".join(each.tobytes() for each in model.get_weights())
+    print(f"weights {hashlib.sha256(weights).hexdigest()[:32]}")
 
 
 if __name__ == "__main__":

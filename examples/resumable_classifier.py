@@ -37,6 +37,7 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     training, validation = common.digits()
     rows = tf.data.Dataset.from_tensor_slices(training).cache().shuffle(2048, seed=0).repeat()
+    # With several processes, these two give each its share of every batch.
     data = kerasx.data.Resumable(rows.batch(batch_size))
     validation_data = kerasx.data.Batches(*validation, batch_size=batch_size, shuffle=False)
     with kerasx.distribute.scope(batch_size):
@@ -58,7 +59,7 @@ def main() -> None:
             shuffle=False,
             callbacks=[
                 kerasx.callbacks.TensorBoard(output / "logs", update_freq=20),
-                kerasx.callbacks.ModelCheckpoint(output, track=[data]),
+                kerasx.callbacks.ModelCheckpoint(output),
             ],
             verbose=1 if arguments.progress == "batch" else 2,
         ).history

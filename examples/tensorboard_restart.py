@@ -15,7 +15,6 @@ import kerasx
 def train(library: str, folder: Path, kill_in_epoch: int | None) -> None:
     keras.utils.set_random_seed(0)
     x, y = sklearn.datasets.load_digits(return_X_y=True)
-    data = kerasx.data.Batches(x / 16, y, seed=0)
     model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(10, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")
     if library == "keras":
@@ -23,14 +22,14 @@ def train(library: str, folder: Path, kill_in_epoch: int | None) -> None:
         save = keras.callbacks.BackupAndRestore(str(folder / "backup"))
     else:
         board = kerasx.callbacks.TensorBoard(folder / "logs", update_freq=5)
-        save = kerasx.callbacks.ModelCheckpoint(folder / "state", track=[data])
+        save = kerasx.callbacks.ModelCheckpoint(folder / "state")
 
     def kill(epoch: int, logs: dict[str, float]) -> None:
         if epoch == kill_in_epoch:
             os.kill(os.getpid(), signal.SIGKILL)
 
     killer = keras.callbacks.LambdaCallback(on_epoch_end=kill)
-    model.fit(data, epochs=12, callbacks=[board, killer, save], verbose=0)
+    model.fit(x / 16, y, epochs=12, callbacks=[board, killer, save], verbose=0)
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ def main() -> None:
     pretrained.compile("adam", TripletSemiHardLoss())
     epochs = 1 if arguments.quick else 10
     if kerasx.checkpoints.current_epoch(output / "pretrained") < epochs:
-        save = kerasx.callbacks.ModelCheckpoint(output / "pretrained", track=[data])
+        save = kerasx.callbacks.ModelCheckpoint(output / "pretrained")
         pretrained.fit(data, epochs=epochs, callbacks=[save], verbose=2)
 
     def build(hp: keras_tuner.HyperParameters) -> keras.Model:

@@ -43,7 +43,7 @@ def test_page(page):
             exec(compile(block, str(page), "exec"), namespace)
     finally:
         keras.config.set_dtype_policy("float32")
-    assert "kerasx" in namespace
+    assert "kerasx" in "".join(code_in(page))
 
 
 def test_links_lead_somewhere():

@@ -3,6 +3,7 @@
 import importlib
 import runpy
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,6 +36,16 @@ def kill_and_resume(*command):
 
 def files(pattern):
     return sorted(path.name for path in Path("my {runs}").glob(pattern))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_demo_ends_with_the_bits_of_stock_keras():
+    assert (EXAMPLES / "quickstart.py").read_text("utf-8").count("kerasx") == 1
+    command = [sys.executable, EXAMPLES / "demo.py"]
+    printed = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    assert "Resuming from" in printed and "Not restored" not in printed
+    assert printed.endswith("The same bits.\n")
 
 
 @pytest.mark.slow
