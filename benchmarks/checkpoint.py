@@ -1,6 +1,7 @@
 """What ModelCheckpoint and Batches cost, beside Keras's own. Pick a backend with KERAS_BACKEND."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import statistics
@@ -15,24 +16,24 @@ import numpy as np
 from measure import epoch_time, in_turns, report, seconds, small_cnn
 
 import kerasx
-from kerasx.callbacks import ModelCheckpoint
+from kerasx.callbacks import ModelCheckpoint, StopAt
 
 
 class Stalls(keras.callbacks.Callback):
-    """Times what the callbacks between `self.before` and itself do at an epoch's end."""
+    """Times all from an epoch's `on_epoch_end` to the next epoch. List it first."""
 
     def __init__(self, rest: Callable[[], object] = lambda: None) -> None:
         super().__init__()
         self.times: list[float] = []
-        self.before = keras.callbacks.LambdaCallback(on_epoch_end=self._begin)
-        self._rest = rest
-
-    def _begin(self, epoch: int, logs: object) -> None:
-        self._start = time.perf_counter()
+        self._rest, self._start = rest, 0.0
 
     def on_epoch_end(self, epoch: int, logs: object = None) -> None:
-        self.times.append(time.perf_counter() - self._start)
-        self._rest()
+        self._start = time.perf_counter()
+
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        if epoch:
+            self.times.append(time.perf_counter() - self._start)
+            self._rest()
 
 
 def wide_model(layers: int, width: int = 1000) -> keras.Model:
@@ -54,7 +55,9 @@ def fit_with(
     model: keras.Model, save: keras.callbacks.Callback, stalls: Stalls, epochs: int
 ) -> None:
     x = np.ones((2, model.input_shape[1]), "float32")
-    model.fit(x, x, epochs=epochs, callbacks=[stalls.before, save, stalls], verbose=0)
+    if isinstance(save, ModelCheckpoint):
+        save.ignore.append(stalls)
+    model.fit(x, x, epochs=epochs, callbacks=[stalls, save], verbose=0)
 
 
 def stall(model: keras.Model, make: Callable[[str], keras.callbacks.Callback]) -> float:
@@ -62,7 +65,7 @@ def stall(model: keras.Model, make: Callable[[str], keras.callbacks.Callback]) -
     with tempfile.TemporaryDirectory() as folder:
         save = make(folder)
         rest = getattr(save, "wait_until_finished", lambda: kerasx.checkpoints.latest(folder))
-        fit_with(model, save, stalls := Stalls(rest), epochs=4)
+        fit_with(model, save, stalls := Stalls(rest), epochs=5)
     return statistics.median(stalls.times[1:])
 
 
@@ -124,6 +127,41 @@ def steps() -> None:
             report(f"epoch of {count} steps, {name}", results, ours, "plain")
 
 
+class FirstBatch(keras.callbacks.Callback):
+    """Ends the `fit` after one batch, with nothing saved."""
+
+    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
+        raise InterruptedError
+
+
+def resumes() -> None:
+    """The cost of going on at a late batch is the time that it takes beyond the first batch's."""
+    rng, count = np.random.default_rng(0), 2000
+    for name, model in (("dense", small_model()), ("convolutional", small_cnn())):
+        x = rng.normal(size=(32 * (count + 2), *model.input_shape[1:])).astype("float32")
+        y = rng.integers(0, 10, len(x))
+
+        def fit(folder: str, last: object, model=model, x=x, y=y) -> float:
+            twin = keras.models.clone_model(model)  # It is no later `fit` of one model.
+            twin.compile_from_config(model.get_compile_config())
+            began = keras.callbacks.LambdaCallback(on_train_begin=lambda _: marks.append(now()))
+            with contextlib.suppress(InterruptedError), contextlib.redirect_stdout(None):
+                twin.fit(x, y, callbacks=[began, ModelCheckpoint(folder), last], verbose=0)
+            return now() - marks.pop()
+
+        marks: list[float] = []
+        now = time.perf_counter
+        with tempfile.TemporaryDirectory() as early, tempfile.TemporaryDirectory() as late:
+            trained = fit(late, StopAt(steps=count + 1)) - fit(early, StopAt(steps=1))
+            contenders = {
+                each: functools.partial(fit, each, FirstBatch()) for each in (early, late)
+            }
+            times = in_turns(contenders, 9)
+        extra = min(times[late]) - min(times[early])
+        results = {"going past": [extra], "training": [trained]}
+        report(f"{count} batches of arrays, {name}", results, *results)
+
+
 def growth() -> None:
     times, peaks = {}, {}
     for name, layers in (("720 MB", 60), ("72 MB", 6)):
@@ -150,7 +188,7 @@ def long_run() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (stalls, restores, steps, growth, long_run)}
+    parts = {part.__name__: part for part in (stalls, restores, steps, resumes, growth, long_run)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     for name in parser.parse_args().only:

@@ -6,7 +6,7 @@ import pytest
 
 from kerasx import _keras
 from kerasx.callbacks import ModelCheckpoint
-from tests.support import BACKEND, X, Y, batches, bits, classifier, linear, only_on
+from tests.support import X, Y, batches, bits, classifier, linear, only_on
 
 
 def test_a_shadow_is_undone():
@@ -79,7 +79,7 @@ def test_a_feed_follows_a_loop_whose_length_is_a_plain_int(monkeypatch):
     expected, length = trained(), PyDatasetAdapter.num_batches.fget
     monkeypatch.setattr(PyDatasetAdapter, "num_batches", property(lambda self: int(length(self))))
     assert trained() == expected
-    monkeypatch.setattr(PyDatasetAdapter, "num_batches", 5)
+    monkeypatch.setattr(_keras, "calling_loop", lambda dataset: None)
     with pytest.raises(RuntimeError, match="a Batches can't follow its loop"):
         trained()
 
@@ -87,7 +87,7 @@ def test_a_feed_follows_a_loop_whose_length_is_a_plain_int(monkeypatch):
 def test_batch_hooks_are_deferred_only_if_every_callback_allows_it():
     busy = keras.callbacks.LambdaCallback(on_train_batch_end=print)
     lists = [keras.callbacks.CallbackList(each) for each in ([ModelCheckpoint("run")], [busy])]
-    assert list(map(_keras.defers_batches, lists)) == [BACKEND != "torch", False]
+    assert list(map(_keras.defers_batches, lists)) == [keras.src.backend.IS_THREAD_SAFE, False]
     assert _keras.implements(busy, "on_train_batch_end")
     assert not _keras.implements(busy, "on_epoch_end")
 

@@ -14,7 +14,7 @@ from kerasx._fit._hooks import Function
 from kerasx._model import _optimizers
 
 Arguments = tuple[Any, ...]
-Phase = Literal["train", "test"]
+Stage = Literal["train", "test"]
 
 
 class Served(abc.ABC):
@@ -46,10 +46,10 @@ def countable_function(model: keras.Model) -> Function:
     return model.train_function
 
 
-def variant(model: keras.Model, phase: Phase, wrap: Callable[[Function], Function]) -> Function:
+def variant(model: keras.Model, stage: Stage, wrap: Callable[[Function], Function]) -> Function:
     """A new function like the model's own, around `wrap(step)`."""
     _keras.sync_state(model)  # JAX's trainer reads the variables' layouts.
-    own = getattr(model, f"{phase}_function")
+    own = getattr(model, f"{stage}_function")
     counter = getattr(own, "batch_counter", None)
 
     def wrapped(step: Function) -> Function:
@@ -64,10 +64,10 @@ def variant(model: keras.Model, phase: Phase, wrap: Callable[[Function], Functio
 
     try:
         with _keras.wrapping_steps(model, wrapped):
-            getattr(model, f"make_{phase}_function")(force=True)
-        function = getattr(model, f"{phase}_function")
+            getattr(model, f"make_{stage}_function")(force=True)
+        function = getattr(model, f"{stage}_function")
     finally:
-        setattr(model, f"{phase}_function", own)
+        setattr(model, f"{stage}_function", own)
     if counter is not None:
         function.batch_counter = counter
     return function

@@ -1,6 +1,5 @@
 """Finds the `fit` that is running. Keras shows a callback neither its siblings nor the data."""
 
-import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -56,9 +55,11 @@ def calling_loop(dataset: keras.utils.PyDataset) -> EpochLoop | None:
 
 def is_left_to_keras(dataset: keras.utils.PyDataset) -> bool:
     """For a dataset's `on_epoch_begin`: whether Keras's own loop is about to index it."""
-    for is_keras, frame in itertools.islice(_callers(), 1):
-        if is_keras and (adapter := frame.f_locals.get("self")):
-            return getattr(adapter, "py_dataset", dataset) is dataset and not is_served(adapter)
+    for is_keras, frame in _callers():
+        if frame.f_code.co_name != "on_epoch_begin":
+            break
+        if is_keras and getattr(adapter := frame.f_locals["self"], "py_dataset", None) is dataset:
+            return not is_served(adapter)
     return False
 
 

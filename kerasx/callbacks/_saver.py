@@ -14,6 +14,7 @@ from kerasx.checkpoints._destination import Destination
 from kerasx.checkpoints._run import Run
 from kerasx.checkpoints._state._snapshot import Snapshot
 from kerasx.checkpoints._state._stateful import Stateful
+from kerasx.checkpoints._state._trail import Trail
 from kerasx.checkpoints._storage import _store
 from kerasx.data._cycle_feed import CycleFeed
 
@@ -29,6 +30,10 @@ class Saver(Hooks):
         self._signals = HeldSignals()
         self._signal = 0  # The one that all the processes know of.
         self._has_begun_step = self._has_saved = self._is_stopped = False
+
+    @property
+    def trail(self) -> Trail | None:
+        return self._snapshot.trail
 
     def _prepare(self) -> None:
         fit = self._fit
@@ -66,8 +71,8 @@ class Saver(Hooks):
             self._save()
 
     def _batches_end(self) -> None:
-        if self._snapshot.trail:
-            self._snapshot.trail.end_batches(self._is_stopped or self._fit.is_finished)
+        if self.trail:
+            self.trail.end_batches(self._is_stopped or self._fit.is_finished)
 
     def _pause(self) -> None:
         if self._has_begun_step:
@@ -76,8 +81,8 @@ class Saver(Hooks):
         self._run.keep_keras_files(self._state_name())
 
     def _before_validation(self) -> None:
-        if self._snapshot.trail:
-            self._snapshot.trail.make_validation()
+        if self.trail:
+            self.trail.make_validation()
 
     def _after_epoch(self) -> None:
         fit = self._fit

@@ -23,8 +23,8 @@ from kerasx.summary._event_files import Moment
 from kerasx.summary._log import TRAIN, VALIDATION, Log
 from kerasx.summary._recorder import Recorder
 
-# The step and the number of epochs up to which each model's run has been logged.
-_logged: weakref.WeakKeyDictionary[keras.Model, Moment] = weakref.WeakKeyDictionary()
+# The name of each model's last event files, and the step and epochs up to which they go.
+_logged: weakref.WeakKeyDictionary[keras.Model, tuple[str, Moment]] = weakref.WeakKeyDictionary()
 
 
 class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
@@ -198,13 +198,14 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
             with _processes.alone():
                 self.log_weights(epoch)
         self.log.flush()
-        _logged[self._fit.model] = Moment(self._fit.clock.step, epoch + (not self._fit.is_paused))
+        done = Moment(self._clock.step, epoch + (not self._fit.is_paused))
+        _logged[self._fit.model] = self._state["run"], done
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         """It stays open for the summaries of the callbacks that are listed later."""
-        if self._fit.is_finished and self._is_restored:
+        if self._is_restored and not self.log.is_open:
             epoch = self._clock.epoch + self._state["epoch_offset"]
-            _logged[self._fit.model] = Moment(self._clock.step, epoch)
+            _logged[self._fit.model] = self._state["run"], Moment(self._clock.step, epoch)
 
     def _close(self) -> None:
         self._is_in_fit = False
@@ -226,13 +227,14 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
                 "A new checkpoint folder starts the steps anew, so TensorBoard will hide what "
                 f"{self.log_dir!r} holds. Give each phase of training its own `log_dir`."
             )
+        run, logged = _logged.get(model, ("", None))
+        if not self._is_restored and logged and clock.step >= logged.step:
+            # A later `fit` may number its epochs anew. Each attempt at it must get one name.
+            state["epoch_offset"] = max(logged.epoch - self._epoch, 0)
+            state["run"] = f"kerasx-{uuid.uuid5(uuid.NAMESPACE_OID, f'{run} {logged}').hex[:12]}"
         log.open(state["run"], drops_later_events=not is_untold)
-        if not self._is_restored:
-            logged = _logged.get(model)
-            if logged and clock.step >= logged.step:  # A later `fit` may number its epochs anew.
-                state["epoch_offset"] = max(logged.epoch - self._epoch, 0)
-            if self.write_graph and _keras.is_graph(model):
-                self._write_graph()
+        if not self._is_restored and self.write_graph and _keras.is_graph(model):
+            self._write_graph()
         checkpoints = self._fit.find(ModelCheckpoint)
         metadata = next((each.metadata for each in checkpoints if each.metadata is not None), None)
         if metadata not in (None, state["metadata"]):

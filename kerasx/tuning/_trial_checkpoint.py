@@ -12,12 +12,14 @@ from kerasx import _keras
 from kerasx._fit._hooks import Logs
 from kerasx._model import _arrays, _places
 from kerasx.callbacks import ModelCheckpoint
+from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints._filepath import Filepath, escaped
 from kerasx.checkpoints._storage import _commit
 from kerasx.checkpoints._storage._store import Store, readable_states
 from kerasx.data import Batches
 from kerasx.data._feed import Feed
 from kerasx.tuning._progress import Progress
+from kerasx.tuning._shared_data import SharedData
 
 
 class TrialCheckpoint(ModelCheckpoint):
@@ -34,6 +36,7 @@ class TrialCheckpoint(ModelCheckpoint):
         weights_file: Path,
         objective: keras_tuner.Objective,
         every_seconds: float | None,
+        shared: SharedData,
     ) -> None:
         super().__init__(escaped(states), monitor="", every_seconds=every_seconds)
         self.best_score, self._progress = progress.best, progress
@@ -43,6 +46,7 @@ class TrialCheckpoint(ModelCheckpoint):
         self.leave_fits: Callable[[], None] = lambda: None
         self._fits, self._has_trained = 0, True
         self._rewound: list[Feed] = []
+        self._shared_data, self._compilation = shared, object()
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self.best_score}
@@ -130,6 +134,16 @@ class TrialCheckpoint(ModelCheckpoint):
         if outdated := [each for each in stores if not each.with_suffix(".begun").exists()]:
             self._progress.drop_stores(outdated)
             self.best_score = None
+
+    def _after_training(self) -> None:
+        if not self._fit.running or not (trail := self._fit.find(Saver)[0].trail):
+            return
+        for index, data in trail.data.items():
+            self._shared_data.count_opened(data.source, trail.opened[index])
+        # Except on TensorFlow, Keras has opened the data once more, to build what is new.
+        before, self._compilation = self._compilation, _keras.compilation(self._fit.model)
+        if before is not self._compilation and keras.backend.backend() != "tensorflow":
+            self._shared_data.count_opened(self._fit.source, 1)
 
     def _is_best(self, score: float) -> bool:
         if self.best_score is None:

@@ -24,11 +24,12 @@ from kerasx.checkpoints._storage._lock import Lock
 from kerasx.data._feed import Feed
 from kerasx.tuning import _outputs, _tuner_compat
 from kerasx.tuning._progress import Progress
+from kerasx.tuning._shared_data import SharedData
 from kerasx.tuning._trial_checkpoint import TrialCheckpoint
 from kerasx.tuning._tuner_compat import PARENT
 
 
-class Resumable(_tuner_compat.Seams):
+class ResumableTuner(_tuner_compat.Seams):
     """Makes a `keras_tuner.Tuner` go on within the trial in which it was killed.
 
     The search then ends with the trials, scores and best model of one that was never stopped.
@@ -48,7 +49,7 @@ class Resumable(_tuner_compat.Seams):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        earlier = cls.__mro__[: cls.__mro__.index(Resumable)]
+        earlier = cls.__mro__[: cls.__mro__.index(ResumableTuner)]
         if any(each.__module__.startswith("keras_tuner.") for each in earlier):
             raise TypeError(f"`Resumable` must come before the tuner in {cls.__name__}'s bases.")
 
@@ -59,11 +60,14 @@ class Resumable(_tuner_compat.Seams):
         self._checkpoint: TrialCheckpoint | None = None
         self._number = -1
         self._first_states: list[tuple[Stateful, Any]] = []
+        self._shared_data = SharedData([], Path())
         super().__init__(*args, **kwargs)
 
     @functools.wraps(keras_tuner.Tuner.search)
     def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
         self._note_shared_state(fit_kwargs.get("callbacks") or [])
+        folder = Path(self.project_dir, f"kerasx-data-{self.tuner_id}").absolute()
+        self._shared_data = SharedData([*fit_args, *fit_kwargs.values()], folder)
         if _tuner_compat.is_worker():
             return super().search(*fit_args, **fit_kwargs)
         lock = Lock(Path(self.project_dir, "kerasx.lock"))
@@ -161,7 +165,10 @@ class Resumable(_tuner_compat.Seams):
             self.weights_file(trial.trial_id).absolute(),
             self.oracle.objective,
             self.save_every_seconds,
+            self._shared_data,
         )
+        execution = f"{self._subfolder} {progress.attempt}"
+        self._shared_data.catch_up(execution)
         checkpoint.rewind([*args, *kwargs.values()])
         try:
             callbacks = [*kwargs.pop("callbacks"), checkpoint]
@@ -169,6 +176,7 @@ class Resumable(_tuner_compat.Seams):
         finally:
             self._checkpoint = None
             checkpoint.leave_fits()
+        self._shared_data.save(execution)
         progress.finish_execution(
             result, checkpoint.best_score, keeps_state="tuner/round" in values
         )

@@ -2,10 +2,10 @@
 
 import keras_tuner
 
-from kerasx.tuning.resumable import Resumable
+from kerasx.tuning.resumable import ResumableTuner
 
 
-class RandomSearch(Resumable, keras_tuner.RandomSearch):
+class RandomSearch(ResumableTuner, keras_tuner.RandomSearch):
     """`keras_tuner.RandomSearch`, made `Resumable`.
 
     Examples:
@@ -15,7 +15,7 @@ class RandomSearch(Resumable, keras_tuner.RandomSearch):
     """
 
 
-class GridSearch(Resumable, keras_tuner.GridSearch):
+class GridSearch(ResumableTuner, keras_tuner.GridSearch):
     """`keras_tuner.GridSearch`, made `Resumable`.
 
     Examples:
@@ -23,7 +23,7 @@ class GridSearch(Resumable, keras_tuner.GridSearch):
     """
 
 
-class BayesianOptimization(Resumable, keras_tuner.BayesianOptimization):
+class BayesianOptimization(ResumableTuner, keras_tuner.BayesianOptimization):
     """`keras_tuner.BayesianOptimization`, made `Resumable`. It needs scikit-learn.
 
     Examples:
@@ -31,7 +31,7 @@ class BayesianOptimization(Resumable, keras_tuner.BayesianOptimization):
     """
 
 
-class Hyperband(Resumable, keras_tuner.Hyperband):
+class Hyperband(ResumableTuner, keras_tuner.Hyperband):
     """`keras_tuner.Hyperband`, made `Resumable`.
 
     A promoted trial goes on from the whole last state of its parent, and so equals one long run.

@@ -21,7 +21,7 @@ def test_a_larger_budget_goes_on_exactly(capsys):
         assert (latest("run").step, stop.reason) == (step, "steps")
         assert f"at step {step}: the budget of {budget} steps" in capsys.readouterr().out
     stop = StopAt(seconds=600)
-    late = At(lambda: setattr(stop, "seconds", time.monotonic() - stop._start), batch=2)
+    late = At(lambda: setattr(stop, "seconds", time.monotonic() - stop._start), batch=1)
     train(averaged(), before=[], after=[late, stop])
     assert (latest("run").step, stop.reason) == (12, "seconds")
     model, stop = averaged(), StopAt(steps=100, seconds=600)

@@ -72,9 +72,9 @@ def test_restore_reaches_what_normalization_has_learned():
 def test_a_newer_format_is_refused(document):
     train(linear(), epochs=1)
     path = Path("run", document)
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 99}))
     for action in (lambda: checkpoints.latest("run"), lambda: train(linear())):
-        with pytest.raises(checkpoints.CheckpointError, match=r"version 3.*Upgrade kerasx"):
+        with pytest.raises(checkpoints.CheckpointError, match=r"version 99.*Upgrade kerasx"):
             action()
 
 

@@ -227,6 +227,7 @@ def test_a_fit_that_raises_lets_go_of_everything(arguments):
     assert not Lock._held and not _listening._callbacks
     assert not {"evaluate", "_should_eval"} & (set(vars(model)) - attributes)
     summary.scalar("unheard", 1.0)
+    ours[1].log_dir = "other logs"
     assert model.fit(X, Y, epochs=2, callbacks=ours, verbose=0).epoch == [0, 1]
 
 

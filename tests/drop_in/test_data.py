@@ -249,7 +249,7 @@ def test_another_batch_size_or_number_of_rows_starts_the_epoch_again(
         model.fit(x, x, batch_size, epochs=1, callbacks=callbacks, verbose=0)
 
     with pytest.raises(Crash):
-        fit(recorder(), ROWS, 4, At(batch=3))
+        fit(recorder(), ROWS, 4, At(batch=2))
     restart()
     fit(model := recorder(), ROWS[:rows], batch_size)
     assert sorted(rows_seen(model)[8:]) == list(range(rows))
@@ -263,7 +263,7 @@ def test_the_progress_bar_goes_on_where_it_stopped(capsys):
         linear().fit(X, Y, 8, epochs=2, callbacks=callbacks, verbose=1)
 
     with pytest.raises(Crash):
-        fit(At(batch=9))
+        fit(At(batch=8))
     assert checkpoints.latest("run").batch == 3
     capsys.readouterr()
     fit()

@@ -11,6 +11,7 @@ from keras_tuner.errors import FatalError
 
 import kerasx
 from kerasx import KerasxWarning, callbacks
+from tests.drop_in.test_data import Reshuffling, tf_rows
 from tests.events import all_steps, everything
 from tests.support import (
     VALIDATION,
@@ -138,6 +139,23 @@ def test_a_promoted_trial_equals_one_long_run():
     [(*_, score, best_epoch)], weights = result_of(long)
     assert (promoted.score, promoted.best_step) == (score, best_epoch) and best_epoch > 0
     assert [each.tobytes() for each in tuner.load_model(promoted).get_weights()] == weights
+
+
+@pytest.mark.filterwarnings("ignore:`shuffle=True`")
+@pytest.mark.parametrize("kind", ["tf.data", "PyDataset"])
+def test_trials_that_share_a_dataset_which_reshuffles_itself(kind, capsys):
+    def run(folder, kill_at=()):
+        keras.utils.set_random_seed(0)
+        data = tf_rows().shuffle(37).batch(20) if kind == "tf.data" else Reshuffling()
+        tuner, listed = tuner_in(folder), [Tally(folder, kill_at, interrupt)]
+        tuner.search(data, epochs=2, validation_data=VALIDATION, callbacks=listed, verbose=0)
+        return result_of(tuner)
+
+    for _ in range(2):  # Both come in the second trial: before its first save, and after it.
+        with pytest.raises(KeyboardInterrupt):
+            run("parts", [3, 5])
+    assert run("parts") == run("whole")
+    assert "Not restored" not in capsys.readouterr().out
 
 
 class TwoPhases(keras_tuner.HyperModel):
@@ -276,8 +294,7 @@ def test_a_model_that_the_hypermodel_builds_anew_gives_the_best_weights():
             return self.build(hp).fit(*data, **arguments)
 
     tuner = tuner_in("search", hypermodel=Rebuilding(), max_trials=1)
-    with pytest.warns(KerasxWarning, match="another model than it was given"):
-        tuner.search(X, Y, validation_data=VALIDATION, verbose=0)
+    tuner.search(X, Y, validation_data=VALIDATION, verbose=0)
     loss = tuner.get_best_models()[0].evaluate(*VALIDATION, verbose=0)
     assert loss == tuner.oracle.get_best_trials()[0].score
 

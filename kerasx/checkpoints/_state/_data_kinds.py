@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import keras
@@ -16,21 +16,17 @@ from kerasx.data._sources import is_data_loader, is_tf_dataset
 
 
 class Data:
-    """One of the loops of a `fit`, and the data in it.
+    """A dataset as the script has it.
 
     Attributes:
         remembers: Whether a batch may depend on all those before it, in a way that can't be saved.
         may_remember: Whether it runs code that could do so, but seldom does.
-        is_threaded: Whether another thread reads ahead of the training.
     """
 
-    def __init__(self, loop: _keras.EpochLoop, known: Collection[int]) -> None:
-        self.loop, source = loop, loop.source
-        self.name = "generator" if loop.is_generator else type(source).__name__
+    def __init__(self, source: Any, known: Collection[int]) -> None:
+        self.source, self.remembers, self.may_remember = source, isinstance(source, Iterator), False
+        self.name = "generator" if self.remembers else type(source).__name__
         self.pipeline = _keras.Pipeline(source) if is_tf_dataset(source) else None
-        is_tensorflow = keras.backend.backend() == "tensorflow"
-        self.is_threaded = bool(self.pipeline) or loop.has_workers or is_tensorflow
-        self.remembers, self.may_remember = loop.is_generator, False
         objects: list[Any] = []
         if pipeline := self.pipeline:
             self.name = "tf.data dataset"
@@ -45,7 +41,7 @@ class Data:
             objects = [source.dataset, source.generator, *samplers]
         elif isinstance(source, keras.utils.PyDataset):
             objects = [source]
-        objects = list({id(each): each for each in objects if _has_state(each)}.values())
+        objects = list({id(each): each for each in objects if _is_object(each)}.values())
         known = {*known, *map(id, objects)}
         self._names = [type(each).__name__ for each in objects]
         self._parts: list[Stateful] = [as_stateful(o) or Attributes(o, known) for o in objects]
@@ -68,6 +64,29 @@ class Data:
         pairs = zip(self._names, self._parts, strict=True)
         return [f"{name}.{each}" for name, part in pairs for each in getattr(part, "unsaved", ())]
 
+    def open_unread(self, count: int) -> None:
+        """Moves the shuffles of a `tf.data` dataset on by so many passes."""
+        for _ in range(count if self.pipeline and self.pipeline.shuffles else 0):
+            iter(self.source)
+
+    @staticmethod
+    def has_state(value: Any) -> bool:
+        is_dataset = is_tf_dataset(value) or is_data_loader(value)
+        return is_dataset or isinstance(value, Iterator | keras.utils.PyDataset)
+
+
+class LoopData(Data):
+    """One of the loops of a `fit`, and the data in it."""
+
+    def __init__(self, loop: _keras.EpochLoop, known: Collection[int]) -> None:
+        super().__init__(loop.source, known)
+        self.loop = loop
+        if loop.is_arrays:
+            self.name = "arrays"
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        # This says whether another thread reads ahead of the training.
+        self.is_threaded = bool(self.pipeline) or loop.has_workers or is_tensorflow
+
     def sizes(self) -> dict[str, Any]:
         return {"kind of data": self.name, **self.loop.sizes()}
 
@@ -87,14 +106,14 @@ def _contents(source: Any) -> Any:
         return _keras.Pipeline(source).contents()
     if is_data_loader(source):
         return [
-            fingerprint(vars(each)) for each in (source.dataset, source.sampler) if _has_state(each)
+            fingerprint(vars(each)) for each in (source.dataset, source.sampler) if _is_object(each)
         ]
     if "grain" in sys.modules and hasattr(source, "parents"):
         return [fingerprint(vars(source)), *map(_contents, source.parents)]
     return vars(source) if isinstance(source, keras.utils.PyDataset) else source
 
 
-def _has_state(value: Any) -> bool:
+def _is_object(value: Any) -> bool:
     return bool(as_stateful(value)) or hasattr(value, "__dict__")
 
 

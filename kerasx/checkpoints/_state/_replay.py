@@ -169,10 +169,8 @@ class Replay:
     def _open_up_to(self, counts: list[int]) -> None:
         trail = self._trail
         for index, data in trail.data.items():
-            missing = counts[index] - trail.opened[index]
-            for _ in range(missing if data.pipeline and data.pipeline.shuffles else 0):
-                iter(data.loop.source)
-            trail.opened[index] += max(missing, 0)
+            data.open_unread(counts[index] - trail.opened[index])
+            trail.opened[index] = max(counts[index], trail.opened[index])
 
     def _name_problems(self) -> None:
         for index, data in self._trail.data.items():

@@ -14,7 +14,7 @@ import keras
 from kerasx import _keras
 from kerasx._fit._fit import Fit
 from kerasx._model import _generators
-from kerasx.checkpoints._state._data_kinds import Data
+from kerasx.checkpoints._state._data_kinds import LoopData
 from kerasx.checkpoints._state._fingerprint import fingerprint
 from kerasx.checkpoints._storage import _codec
 from kerasx.data._feed import Feed
@@ -56,7 +56,7 @@ class Trail:
     def __init__(self, fit: Fit, known: Collection[int], ignored: Collection[int]) -> None:
         assert fit.running
         self.marks: list[Mark] = []
-        self.data: dict[int, Data] = {}
+        self.data: dict[int, LoopData] = {}
         self.opened = [0, 0]
         # The rest of an epoch whose first batches a resume has gone past.
         self.suspended: _keras.Epoch | None = None
@@ -119,7 +119,7 @@ class Trail:
     def _follow(self, index: int, loop: _keras.EpochLoop) -> bool:
         if isinstance(loop.source, Feed) or id(loop.source) in self._ignored:
             return False
-        self.data[index] = Data(loop, self._known)
+        self.data[index] = LoopData(loop, self._known)
         self._fit.on_close(loop.wrap_epochs(functools.partial(self.begin_epoch, index)))
         self._fit.on_close(loop.before_opening(functools.partial(self._opening, index)))
         return True

@@ -1,0 +1,69 @@
+"""The datasets that `search` was given, which each execution finds as the one before left them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasx._messages import warn
+from kerasx.checkpoints._state._data_kinds import Data
+from kerasx.checkpoints._storage import _codec, _commit, _format
+from kerasx.checkpoints._storage._pieces import Pieces
+from kerasx.data._feed import Feed
+
+
+class SharedData:
+    """A restarted search leaves its finished executions out, so it must catch up on their reads."""
+
+    def __init__(self, arguments: Iterable[Any], folder: Path) -> None:
+        leaves = keras.tree.flatten(list(arguments))
+        found = {id(each): each for each in leaves if not isinstance(each, Feed)}
+        self._data = [Data(each, ()) for each in found.values() if Data.has_state(each)]
+        self._opened = [0] * len(self._data)
+        self._folder, self._has_caught_up = folder, False
+        for data in self._data:
+            data.begin()
+
+    def count_opened(self, source: Any, count: int) -> None:
+        for index, data in enumerate(self._data):
+            self._opened[index] += count * (data.source is source)
+
+    def catch_up(self, execution: str) -> None:
+        if self._has_caught_up:
+            return
+        self._has_caught_up = True
+        states = map(_format.State.open, reversed(self._saved()))
+        # A kill may have come after this execution's save, and before its end was noted.
+        state = next((each for each in states if each.content["execution"] != execution), None)
+        if state is None or len(state.content["opened"]) != len(self._data):
+            return
+        state.verify()
+        self._opened = list(state.content["opened"])
+        objects = _codec.decode(state.content["objects"], state.read_arrays())
+        for data, count, saved in zip(self._data, self._opened, objects, strict=True):
+            data.load_state_dict(saved)
+            data.open_unread(count)
+            if data.remembers:
+                warn(
+                    f"The trials share one {data.name}, which can't be taken to where the finished "
+                    "ones left it, so the rest get other batches than without the restart. Make it "
+                    "in `HyperModel.fit`, or pass it in `kerasx.data.Resumable`."
+                )
+
+    def save(self, execution: str) -> None:
+        if not self._data:
+            return
+        arrays: _codec.Arrays = {}
+        objects = _codec.encode([each.state_dict() for each in self._data], "objects", arrays)
+        content = {"execution": execution, "opened": self._opened, "objects": objects}
+        self._folder.mkdir(exist_ok=True)
+        earlier = self._saved()
+        path = self._folder / str(int(earlier[-1].name) + 1 if earlier else 0)
+        _format.write_state(path, content, {k: v.copy() for k, v in arrays.items()}, Pieces())
+        others = [n for n in earlier if _format.State.open(n).content["execution"] != execution]
+        for outdated in set(earlier) - set(others[-1:]):
+            _commit.remove(outdated)
+
+    def _saved(self) -> list[Path]:
+        return sorted(self._folder.glob("[0-9]*"), key=lambda path: int(path.name))
