@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import io
 import statistics
 import tempfile
 import time
@@ -145,7 +146,7 @@ def resumes() -> None:
             twin = keras.models.clone_model(model)  # It is no later `fit` of one model.
             twin.compile_from_config(model.get_compile_config())
             began = keras.callbacks.LambdaCallback(on_train_begin=lambda _: marks.append(now()))
-            with contextlib.suppress(InterruptedError), contextlib.redirect_stdout(None):
+            with contextlib.suppress(InterruptedError), contextlib.redirect_stdout(io.StringIO()):
                 twin.fit(x, y, callbacks=[began, ModelCheckpoint(folder), last], verbose=0)
             return now() - marks.pop()
 

@@ -30,7 +30,7 @@ def fit_cycles(
     """Trains on new data in each cycle, in a single call of `model.fit`.
 
     So epochs count on, callbacks begin and end once, and nothing is traced again. A
-    `ModelCheckpoint` among the callbacks resumes the run at any batch, and tracks the data.
+    `ModelCheckpoint` among the callbacks resumes the run at any batch.
 
     Examples:
         >>> def make_data(cycle):

@@ -7,6 +7,7 @@ import keras
 
 from kerasx._fit._fit import Fit
 from kerasx._model import _processes
+from kerasx.checkpoints._phases import Signature
 from kerasx.checkpoints._state import _replay
 from kerasx.checkpoints._state._replay import Replay
 from kerasx.checkpoints._state._snapshot import Snapshot
@@ -63,6 +64,8 @@ class DataResumer:
             return [f"the data's order (this {data.name} has been read from: make it anew)"]
         if goes_on and clock.batch and id(self._fit.source) in self._snapshot.ignored:
             return [self._start_epoch_again("the data is in `ignore`")]
+        if data and data.loop.is_arrays and self._has_other_values():
+            return ["the data (the arrays' values are not the saved run's)", *replay.problems]
         return replay.problems
 
     def restore_feeds(self, restored: Sequence[Any]) -> list[str]:
@@ -82,6 +85,12 @@ class DataResumer:
         """An epoch's second `on_epoch_begin` may have changed the data again."""
         if self._replay:
             self._replay.set_objects()
+
+    def _has_other_values(self) -> bool:
+        saved, now = (
+            Signature(*each["signature"]) for each in (self._state, self._snapshot.header)
+        )
+        return saved.data != now.data and _processes.count() == 1
 
     def _changes_of_machine(self) -> list[str]:
         state = self._state

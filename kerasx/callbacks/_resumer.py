@@ -12,6 +12,7 @@ from kerasx._fit._fit import Fit
 from kerasx._fit._watching import Stop
 from kerasx._messages import warn
 from kerasx._model import _generators, _optimizers
+from kerasx.callbacks import _resume_line
 from kerasx.callbacks._data_resumer import DataResumer
 from kerasx.callbacks.freeze_schedule import FreezeSchedule
 from kerasx.callbacks.stop_at import StopAt
@@ -60,9 +61,8 @@ class Resumer:
         foreign = fields["foreign"] and Checkpoint(**fields["foreign"])
         self._start = start = Start(**{**fields, "foreign": foreign})
         visit.phase, visit.next_leg = start.phase, start.next_leg
-        visits = (
-            [] if is_trial else _phases.visits_to(start.run, (d.store.folder for d in destinations))
-        )
+        folders = [] if is_trial else [each.store.folder for each in destinations]
+        visits = _phases.visits_to(start.run, folders)
         self._last = visits[-1] if visits else None
         if start.state:
             self._open(State.open(start.state))
@@ -121,7 +121,8 @@ class Resumer:
             self._resume(self._state, forces_rate)
         elif self._takeover:
             fit.start_at_epoch(self._clock.epoch)
-            self._announce(self._takeover.source.path, self._takeover.missing)
+            _resume_line.announce(start, self._clock, self._takeover.missing)
+            self._warn_if_nothing_is_trained(is_stopped=False)
         elif start.has_later_phases:
             _keras.print_message(f"Passing phase {start.phase + 1}, which has left no state.")
         elif fit.running and not (start.phase or self._is_trial or self._initial_epoch):
@@ -159,7 +160,7 @@ class Resumer:
         self._restore_generators()
         self._reenters = bool(self._clock.batch)
         fit.start_at_epoch(self._first_epoch)
-        self._announce(state.path, missing)
+        _resume_line.announce(self._start, self._clock, missing, self._is_live)
         self._warn_if_nothing_is_trained(is_stopped)
 
     def _restore_history(self, state: State) -> None:
@@ -235,44 +236,17 @@ class Resumer:
             saved = self._decoded("generators")
             _generators.restore({n: v for n, v in saved.items() if n not in self._data.drawn})
 
-    def _announce(self, path: object, missing: list[str]) -> None:
-        clock, phase = self._clock, self._start.phase
-        which = f"phase {phase + 1} " if phase or self._start.has_later_phases else ""
-        within = f" and {clock.batch} batches" if clock.batch else ""
-        weights = ", with the live weights" if self._is_live else ""
-        done = " That phase is over." if self._start.has_later_phases else ""
-        lost = f" Not restored: {', '.join(missing)}." if missing else ""
-        _keras.print_message(
-            f"Resuming {which}from {path} after epoch {clock.epoch}{within}, at step {clock.step}"
-            f"{weights}.{done}{lost}"
-        )
-        if self._takeover:
-            self._warn_if_nothing_is_trained(is_stopped=False)
-
     def _warn_if_nothing_is_trained(self, is_stopped: bool) -> None:
-        done, epochs = self._clock.epoch, self._fit.epochs
-        if self._is_trial:
-            return  # A restarted trial passes through its finished fits.
-        if self._start.has_later_phases:
-            if epochs > (self._saved.get("epochs") or epochs) and not self._leg.is_passed:
-                warn(
-                    f"Phase {self._start.phase + 1} ended after epoch {done}, and a later one has "
-                    f'begun, so `epochs={epochs}` has no effect. `resume="overwrite"` starts '
-                    "afresh."
-                )
-        elif self._start.is_followed:
-            return
-        elif is_stopped:
-            warn(
-                f"This run stopped early after epoch {done}, and its callback would stop it again, "
-                "so nothing is trained."
-            )
-        elif self._first_epoch >= epochs:
-            warn(
-                f"This run has completed {done} epochs, and `epochs={epochs}` is the total, so "
-                "nothing is trained. Raise `epochs` to go on. For a new phase of training, call "
-                "`compile` again first."
-            )
+        start, clock, epochs = self._start, self._clock, self._fit.epochs
+        # A restarted script or trial passes through its finished fits, and that is no news.
+        is_last = not (self._is_trial or start.is_followed or start.has_later_phases)
+        is_raised = epochs > (self._saved.get("epochs") or epochs) and not self._leg.is_passed
+        if start.has_later_phases and is_raised:
+            _resume_line.warn_that_phase_is_over(start, clock, epochs)
+        elif is_last and is_stopped:
+            _resume_line.warn_that_run_has_stopped(clock)
+        elif is_last and self._first_epoch >= epochs:
+            _resume_line.warn_that_run_is_complete(clock, epochs)
 
     # Within the first epoch
 

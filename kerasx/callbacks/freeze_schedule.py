@@ -11,7 +11,7 @@ from kerasx.freezing._patterns import Patterns
 
 
 class FreezeSchedule(FitCallback):
-    """Freezes and unfreezes in stages, within one `fit`. A checkpoint tracks it by itself.
+    """Freezes and unfreezes in stages, within one `fit`.
 
     Examples:
         >>> layers = [keras.layers.Dense(2, name="body"), keras.layers.Dense(1, name="head")]

@@ -76,7 +76,7 @@ class Feed(keras.utils.PyDataset, Served):
         self._restored = True
         if self._seed_was_given and state["seed"] != self.seed:
             warn(
-                f"The tracked {type(self).__name__} has seed={self.seed}, but goes on with the "
+                f"The {type(self).__name__} has seed={self.seed}, but goes on with the "
                 f"saved run's seed={state['seed']}."
             )
         self.seed = state["seed"]
@@ -85,7 +85,7 @@ class Feed(keras.utils.PyDataset, Served):
             if state.get(name, value) != value:
                 self.has_other_batches = True
                 warn(
-                    f"The {name} of the tracked {type(self).__name__} was {state[name]} and is now "
+                    f"The {name} of the {type(self).__name__} was {state[name]} and is now "
                     f"{value}, so its batches are not those that the saved run would have had."
                 )
 

@@ -13,8 +13,7 @@ from kerasx.data._rows import RowFeed, Transform
 class Batches(RowFeed):
     """Batches of arrays whose order and augmentation depend only on a seed and the run's position.
 
-    Keras's own shuffle starts over in every `fit`. List this in a checkpoint's `track`, and a
-    resumed run gets the batches that an uninterrupted one would have had.
+    Keras's own shuffle starts over in every `fit`, and has no place for augmentation.
 
     Examples:
         >>> x, y = np.arange(10.0).reshape(5, 2), np.arange(5)

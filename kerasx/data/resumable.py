@@ -32,7 +32,7 @@ class Resumable(Feed):
         ...     for rows in np.random.permutation(len(x)).reshape(-1, 16):
         ...         yield x[rows], y[rows]
         >>> data = kerasx.data.Resumable(batches_of, seed=0)
-        >>> save = kerasx.callbacks.ModelCheckpoint("stream", save_freq=3, track=[data])
+        >>> save = kerasx.callbacks.ModelCheckpoint("stream", save_freq=3)
         >>> model.fit(data, epochs=2, callbacks=[save], verbose=0).epoch
         [0, 1]
 

@@ -48,7 +48,7 @@ class SharedData:
                 warn(
                     f"The trials share one {data.name}, which can't be taken to where the finished "
                     "ones left it, so the rest get other batches than without the restart. Make it "
-                    "in `HyperModel.fit`, or pass it in `kerasx.data.Resumable`."
+                    "in `HyperModel.fit`, or give `kerasx.data.Resumable` a function that makes it."
                 )
 
     def save(self, execution: str) -> None:

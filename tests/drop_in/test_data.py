@@ -257,6 +257,13 @@ def test_another_batch_size_or_number_of_rows_starts_the_epoch_again(
     assert change in line and "so epoch 1 starts again" in line
 
 
+def test_arrays_with_other_values_are_named(capsys):
+    for epochs in (1, 2):
+        restart()
+        linear().fit(X * epochs, Y, epochs=epochs, callbacks=[ModelCheckpoint("run")], verbose=0)
+    assert "the arrays' values are not the saved run's" in capsys.readouterr().out
+
+
 def test_the_progress_bar_goes_on_where_it_stopped(capsys):
     def fit(*crash):
         callbacks = [ModelCheckpoint("run", save_freq=1), *crash]

@@ -53,13 +53,6 @@ def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
     return tf2_loading.load(model, path, has_optimizer).has_optimizer
 
 
-def saved_learning_rate(path: Path) -> float | None:
-    """The rate in a checkpoint, for a model that can't load it yet."""
-    if is_keras_file(path):
-        return _keras_files.saved_learning_rate(path)
-    return tf2_loading.saved_scalar(path, "learning_rate")
-
-
 def saved_step(checkpoint: Checkpoint) -> int | None:
     """The step of a TensorFlow 2 run, whose epoch may not be known."""
     if is_keras_file(checkpoint.path) or checkpoint.step is not None:

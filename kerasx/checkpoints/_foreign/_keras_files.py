@@ -90,15 +90,6 @@ def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
     return has_optimizer
 
 
-def saved_learning_rate(path: Path) -> float | None:
-    """The rate in a file, for a model that can't load the file yet."""
-    with _open(path) as file:
-        for group in ("optimizer/inner_optimizer", "optimizer"):
-            if (rate := file.get(f"{group}/vars/1")) is not None:
-                return float(rate[()]) if rate.shape == () else None
-    return None
-
-
 def _load_legacy_optimizer(optimizer: keras.Optimizer, path: Path) -> bool:
     with _open(path) as file:
         group = file.get("optimizer_weights")

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import keras
 
 from kerasx._fit._clock import clock_of
-from kerasx._messages import warn
-from kerasx._model import _optimizers
 from kerasx.checkpoints import _foreign
 from kerasx.checkpoints._checkpoint import Checkpoint
 from kerasx.checkpoints._destination import Destination, infer_mode
@@ -19,17 +17,10 @@ class Takeover:
     def __init__(self, model: keras.Model, source: Checkpoint, steps_per_epoch: int | None) -> None:
         self.source = source
         self.missing = list(NOT_IN_KERAS_FILES)
-        self.is_loaded = False
         self._model = model
         clock = clock_of(model)
-        if model.built:
-            if not self._load():
-                self.missing.insert(0, "the optimizer's state")
-        else:
-            # TensorFlow builds at the first step, but schedulers read the rate before that.
-            rates = _optimizers.learning_rates(model)
-            if len(rates) == 1 and (saved := _foreign.saved_learning_rate(source.path)):
-                rates[0].assign(saved)
+        if not _foreign.load(model, source.path):
+            self.missing.insert(0, "the optimizer's state")
         clock.epoch = source.epoch
         if not source.epoch and not _foreign.is_keras_file(source.path):
             self.missing.insert(0, "the epoch (it is in no name and no stats.json)")
@@ -39,14 +30,6 @@ class Takeover:
             clock.step = source.epoch * steps_per_epoch
         elif model.optimizer is not None:
             clock.step = int(keras.ops.convert_to_numpy(model.optimizer.iterations))
-
-    def load_now_built(self) -> None:
-        rates = _optimizers.learning_rates(self._model)
-        scheduled = [rate.numpy() for rate in rates]
-        if not self._load():
-            warn(f"{self.source.path} has no state for this optimizer, which starts afresh.")
-        if len(rates) == 1:
-            rates[0].assign(scheduled[0])
 
     def recover_best(self, destinations: Sequence[Destination]) -> None:
         """Reads the best value so far from the files' names, where they have it."""
@@ -64,7 +47,3 @@ class Takeover:
                         ).as_posix()
             elif f"the best {record.monitor}" not in self.missing:
                 self.missing.append(f"the best {record.monitor}")
-
-    def _load(self) -> bool:
-        self.is_loaded = True
-        return _foreign.load(self._model, self.source.path)

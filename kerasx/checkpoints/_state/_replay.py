@@ -17,7 +17,7 @@ from kerasx.checkpoints._state._trail import TRAINING, VALIDATION, Mark, Trail, 
 
 _REMEDY = (
     "call `keras.utils.set_random_seed` before it is made, and keep its random state in the "
-    "global generators or in attributes; or wrap it in `kerasx.data.Resumable`"
+    "global generators or in attributes; or give `kerasx.data.Resumable` a function that makes it"
 )
 _QUIET_SECONDS = 2
 
