@@ -135,32 +135,30 @@ class FirstBatch(keras.callbacks.Callback):
         raise InterruptedError
 
 
-def resumes() -> None:
-    """The cost of going on at a late batch is the time that it takes beyond the first batch's."""
-    rng, count = np.random.default_rng(0), 2000
-    for name, model in (("dense", small_model()), ("convolutional", small_cnn())):
-        x = rng.normal(size=(32 * (count + 2), *model.input_shape[1:])).astype("float32")
-        y = rng.integers(0, 10, len(x))
+def timed_fit(like: keras.Model, data: tuple, folder: str, last: object) -> float:
+    """The time from `on_train_begin` on, for a new model: as in a new process."""
+    model, marks = keras.models.clone_model(like), []
+    model.compile_from_config(like.get_compile_config())
+    began = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda logs: marks.append(time.perf_counter())
+    )
+    with contextlib.suppress(InterruptedError), contextlib.redirect_stdout(io.StringIO()):
+        model.fit(*data, callbacks=[began, ModelCheckpoint(folder), last], verbose=0)
+    return time.perf_counter() - marks[0]
 
-        def fit(folder: str, last: object, model=model, x=x, y=y) -> float:
-            twin = keras.models.clone_model(model)  # It is no later `fit` of one model.
-            twin.compile_from_config(model.get_compile_config())
-            began = keras.callbacks.LambdaCallback(on_train_begin=lambda _: marks.append(now()))
-            with contextlib.suppress(InterruptedError), contextlib.redirect_stdout(io.StringIO()):
-                twin.fit(x, y, callbacks=[began, ModelCheckpoint(folder), last], verbose=0)
-            return now() - marks.pop()
 
-        marks: list[float] = []
-        now = time.perf_counter
-        with tempfile.TemporaryDirectory() as early, tempfile.TemporaryDirectory() as late:
-            trained = fit(late, StopAt(steps=count + 1)) - fit(early, StopAt(steps=1))
-            contenders = {
-                each: functools.partial(fit, each, FirstBatch()) for each in (early, late)
-            }
-            times = in_turns(contenders, 9)
-        extra = min(times[late]) - min(times[early])
-        results = {"going past": [extra], "training": [trained]}
-        report(f"{count} batches of arrays, {name}", results, *results)
+def resumes(count: int = 4000) -> None:
+    """Going on at a late batch costs the time that it takes beyond going on at the second."""
+    rng, model = np.random.default_rng(0), small_model()
+    rows = 32 * (count + 3)
+    data = rng.normal(size=(rows, 64)).astype("float32"), rng.integers(0, 10, rows)
+    fit = functools.partial(timed_fit, model, data)
+    with tempfile.TemporaryDirectory() as early, tempfile.TemporaryDirectory() as late:
+        start = fit(early, StopAt(steps=1))
+        trained = fit(late, StopAt(steps=count + 1)) - start
+        times = in_turns({n: functools.partial(fit, n, FirstBatch()) for n in (early, late)}, 7)
+    results = {"going past": [min(times[late]) - min(times[early])], "training": [trained]}
+    report(f"{count} batches of arrays, dense", results, *results)
 
 
 def growth() -> None:

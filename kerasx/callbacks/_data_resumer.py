@@ -64,7 +64,7 @@ class DataResumer:
             return [f"the data's order (this {data.name} has been read from: make it anew)"]
         if goes_on and clock.batch and id(self._fit.source) in self._snapshot.ignored:
             return [self._start_epoch_again("the data is in `ignore`")]
-        if data and data.loop.is_arrays and self._has_other_values():
+        if data and data.loop.is_arrays and "signature" in self._state and self._has_other_values():
             return ["the data (the arrays' values are not the saved run's)", *replay.problems]
         return replay.problems
 
@@ -87,10 +87,8 @@ class DataResumer:
             self._replay.set_objects()
 
     def _has_other_values(self) -> bool:
-        saved, now = (
-            Signature(*each["signature"]) for each in (self._state, self._snapshot.header)
-        )
-        return saved.data != now.data and _processes.count() == 1
+        saved, now = self._state["signature"], self._snapshot.header["signature"]
+        return Signature(*saved).data != Signature(*now).data and _processes.count() == 1
 
     def _changes_of_machine(self) -> list[str]:
         state = self._state

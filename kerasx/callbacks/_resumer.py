@@ -113,7 +113,8 @@ class Resumer:
 
     def restore(self, forces_rate: bool) -> None:
         fit, start = self._fit, self._start
-        epoch = self._state.clock.epoch if self._state else self._clock.epoch
+        epoch = self._clock.epoch if self._takeover else self._initial_epoch
+        epoch = self._state.clock.epoch if self._state else epoch
         names = self._saved["tracked"] if self._state else None
         _origin.write(self._run.destinations, start, self._snapshot.tracked, names, epoch)
         fit.is_finished = start.has_later_phases
@@ -169,8 +170,9 @@ class Resumer:
         if not state.clock.batch:
             saved.append(state.clock.epoch - 1, self._fit.logs)
         if (history := getattr(self._model, "history", None)) is not None:
-            history.epoch = list(saved.epochs)
-            history.history = {name: list(column) for name, column in saved.columns.items()}
+            is_ended = self._leg.is_passed and self._leg.is_met
+            ended = self._legs[self._leg.number]["history"] if is_ended else saved.lengths()
+            history.epoch, history.history = saved.up_to(ended)
 
     def _restore_model_and_callbacks(self, skip: type | tuple[()] = ()) -> None:
         if not self._is_live:
@@ -219,9 +221,12 @@ class Resumer:
         is_used = self._last and self._visit.has_source_of(self._last) and not self._is_in_order()
         self._data = data = DataResumer(self._fit, snapshot, self._saved, bool(is_used))
         ended = {"epochs": self._saved.get("epochs") or 0, "data": data.in_brief(saved)}
+        ended["history"] = snapshot.history.lengths()
         snapshot.legs = [*legs, ended] if leg.is_new else legs
         if leg.is_passed:
-            return data.restore(legs[leg.number]["data"], goes_on) if leg.is_met else []
+            if leg.is_met:
+                data.restore(legs[leg.number]["data"], goes_on)
+            return ["the weights that this `fit` ended with (they are a later one's)"]
         missing = [] if leg.is_new and not self._clock.batch else data.restore(saved, goes_on)
         return missing + (data.restore_feeds(self._items) if goes_on else [])
 

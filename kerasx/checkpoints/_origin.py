@@ -30,11 +30,11 @@ def write(
             log.keep_rows_before(epoch)
     for destination in destinations:
         if _processes.is_chief():
-            _write(destination, start, logs)
+            _write(destination, start, logs, epoch)
         _workers.check_shared(destination.store.origin_file)
 
 
-def _write(destination: Destination, start: Start, logs: dict[str, CSVRows]) -> None:
+def _write(destination: Destination, start: Start, logs: dict[str, CSVRows], epoch: int) -> None:
     store = destination.store
     try:
         origin = store.origin() if destination.resume is True else None
@@ -44,7 +44,7 @@ def _write(destination: Destination, start: Start, logs: dict[str, CSVRows]) -> 
         return
     if origin and origin.get("phase", 0) == start.phase:
         for name in logs.keys() & origin["logs"].keys():
-            logs[name].load_state_dict(_codec.decode(origin["logs"][name]))
+            logs[name].load_state_dict({**_codec.decode(origin["logs"][name]), "epoch": epoch})
     rows = {name: log.state_dict() for name, log in logs.items() if not start.state}
     source = _foreign.to_origin(store.folder, start.foreign)
     store.write_origin({**source, "phase": start.phase, "logs": _codec.encode(rows, "logs")})

@@ -5,6 +5,7 @@ either, so a process notes the fits that it has had, and meets the saved ones in
 """
 
 import dataclasses
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -13,24 +14,42 @@ from typing import Any, NamedTuple
 import keras
 
 from kerasx import _keras
-from kerasx._fit._clock import Clock
-from kerasx._model import _places
+from kerasx._fit._clock import Clock, clock_of
+from kerasx._model import _optimizers, _places
+from kerasx._model._named_optimizers import leaves
 from kerasx.checkpoints._state._fingerprint import fingerprint
+
+_SETTING = bool | int | float | str
+# Attributes whose names start like this depend on the process, or on how far training has come.
+_NO_SETTINGS = ("_", "name", "built", "training", "stop_", "train_", "test_", "predict_")
 
 
 class Signature(NamedTuple):
     """Fingerprints of what a `fit` trains, which are the same in every process."""
 
-    structure: int
-    frozen: int
+    model: int
     data: int
 
     @classmethod
     def of(cls, model: keras.Model, data: int) -> "Signature":
-        variables = _places.variable_places(_places.layer_places(model))
-        shapes = " ".join(f"{place}{tuple(each.shape)}" for place, each in variables.items())
-        frozen = " ".join(place for place, each in variables.items() if not each.trainable)
-        return cls(fingerprint(shapes), fingerprint(frozen), data)
+        """The model counts with its shapes, frozen set, layers' settings, optimizer and loss."""
+        layers = _places.layer_places(model)
+        variables = _places.variable_places(layers).items()
+        parts: list[Any] = [(place, tuple(v.shape), v.trainable) for place, v in variables]
+        parts += [(place, _settings(layer)) for place, layer in layers.items()]
+        parts += [_settings(each) for each in leaves(getattr(model, "optimizer", None))]
+        parts += [float(rate.numpy()) for rate in _optimizers.learning_rates(model)]
+        parts += [_settings(each) for each in keras.tree.flatten(getattr(model, "loss", None))]
+        return cls(fingerprint(repr(parts)), data)
+
+
+def _settings(owner: Any) -> Any:
+    if isinstance(owner, str | None) or inspect.isfunction(owner):
+        return getattr(owner, "__name__", owner)
+    public = {n: each for n, each in vars(owner).items() if not n.startswith(_NO_SETTINGS)}
+    plain = (n for n in public if isinstance(public[n], _SETTING) or inspect.isfunction(public[n]))
+    values = {name: getattr(public[name], "__name__", public[name]) for name in plain}
+    return type(owner).__name__, sorted(values.items())
 
 
 @dataclasses.dataclass
@@ -49,6 +68,7 @@ class Visit:
     model: Callable[[], keras.Model | None]
     compilation: Callable[[], object]
     source: Callable[[], object]
+    is_untrained: bool
     phase: int = 0
     next_leg: int = 0
     end_step: int | None = None
@@ -62,7 +82,10 @@ class Visit:
     ) -> "Visit":
         compilation = _keras.compilation(model) if model.compiled else None
         signature = Signature.of(model, data)
-        return cls(signature, epochs, limits, _weak(model), _weak(compilation), _weak(source))
+        optimizers = leaves(getattr(model, "optimizer", None))
+        is_untrained = not (clock_of(model).step or any(n.iterations.numpy() for n in optimizers))
+        references = _weak(model), _weak(compilation), _weak(source)
+        return cls(signature, epochs, limits, *references, is_untrained)
 
     def has_model_of(self, other: "Visit") -> bool:
         return self.model() is other.model()
@@ -77,7 +100,7 @@ class Visit:
     def asks_for_more_than(self, last: "Visit") -> bool:
         """Whether it is the last `fit` on a new model, with a limit lifted: a cell run again."""
         is_lifted = self.epochs > last.epochs or (last.was_cut_short and self.limits != last.limits)
-        return is_lifted and self.signature == last.signature and not self.has_model_of(last)
+        return is_lifted and self.signature == last.signature and self.is_untrained
 
 
 # For a run in a store, the last `fit` of each phase that this process has had, in their order.
@@ -99,6 +122,8 @@ def place(
     if earlier and (last := earlier[-1]):
         if visit.goes_on_from(last) or last.is_behind:
             visit.phase, visit.next_leg = last.phase, last.next_leg
+            # A phase goes by how it began, whatever the script has set since.
+            visit.signature = visit.signature._replace(model=last.signature.model)
             return
         if again := _tried_again(visit, earlier):
             visit.phase = again.phase
@@ -139,14 +164,12 @@ def leg_of(visit: Visit, ended: Sequence[float], clock: Clock) -> Leg:
 
 
 def _tried_again(visit: Visit, earlier: Sequence[Visit]) -> Visit | None:
-    """In a notebook, an interrupted cell is run again, or an edited one."""
+    """In a notebook, an interrupted cell is run again, or one with a lifted limit."""
     last = earlier[-1]
     if last.has_returned:
         return last if visit.asks_for_more_than(last) else None
     candidates = [last] if visit.has_model_of(last) else earlier
-    alike = (each for each in candidates if each.signature == visit.signature)
-    is_edited = visit.signature[:2] == last.signature[:2]
-    return next(alike, last if is_edited else None)
+    return next((each for each in candidates if each.signature == visit.signature), None)
 
 
 def _weak(value: object) -> Callable[[], Any]:

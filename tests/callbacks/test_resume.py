@@ -292,6 +292,7 @@ def test_the_saved_frozen_set_wins_and_slots_stay_with_their_variables():
 
 def test_an_edited_learning_rate_is_named():
     train(linear(0, keras.optimizers.SGD(0.5)), epochs=1)
+    restart()
     with pytest.warns(KerasxWarning, match=r"rate is \[0.25\], but the run began with \[0.5\]"):
         train(linear(0, keras.optimizers.SGD(0.25)), epochs=2)
 

@@ -3,6 +3,7 @@
 import collections
 import gc
 import itertools
+import logging
 import pickle
 import signal
 import time
@@ -21,6 +22,7 @@ from tests.drop_in.scripts import assert_drop_in, result_of, run, run_and_store
 from tests.support import (
     VALIDATION,
     At,
+    Crash,
     Scripted,
     X,
     Y,
@@ -180,6 +182,56 @@ def test_an_attribute_that_can_not_be_saved_is_named_once_and_on_resume(capsys):
     assert "Not restored: Cycling.rates (it can't be saved)" in capsys.readouterr().out
 
 
+def test_a_bar_that_each_epoch_makes_and_a_logger_are_left_alone():
+    class Bar(keras.callbacks.Callback):
+        def __init__(self, shared):
+            super().__init__()
+            self.bar, self.logger, self.notes = (
+                None,
+                logging.getLogger("bar"),
+                {0: 0, "all": shared},
+            )
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.bar = keras.utils.Progbar(5, verbose=0)
+            logging.getLogger(f"another {id(self)}")
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.bar.update(batch + 1)
+            self.notes["all"].append(batch)
+
+    def script(setup):
+        callbacks = [setup.checkpoint(), Bar(shared := []), setup.interrupter]
+        linear().fit(X, Y, 8, epochs=2, callbacks=callbacks, verbose=0)
+        return shared
+
+    assert_drop_in(script, 8)
+
+
+def test_a_container_that_would_lose_its_class_is_named():
+    class Dating(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.ends = [time.localtime()]
+
+    with pytest.warns(KerasxWarning, match=r"can't hold Dating\.ends"):
+        linear().fit(X, Y, callbacks=[ModelCheckpoint("run"), Dating()], verbose=0)
+
+
+def test_a_log_that_other_runs_append_to_keeps_their_rows():
+    def fit(name, epochs, *crash):
+        restart()
+        log = keras.callbacks.CSVLogger("all.csv", append=True)
+        callbacks = [log, *crash, ModelCheckpoint(name)]
+        linear().fit(X, Y, epochs=epochs, callbacks=callbacks, verbose=0)
+
+    with pytest.raises(Crash):
+        fit("first", 3, At(epoch=3))
+    fit("second", 2)
+    fit("first", 3)
+    rows = Path("all.csv").read_text().splitlines()
+    assert [row.split(",")[0] for row in rows] == ["epoch", "0", "1", "0", "1", "2"]
+
+
 def test_added_and_removed_callbacks_are_named(capsys):
     for epochs, other in [(1, Timer("")), (2, keras.callbacks.EarlyStopping("loss"))]:
         linear().fit(X, Y, epochs=epochs, callbacks=[ModelCheckpoint("run"), other], verbose=0)
@@ -259,6 +311,7 @@ def test_an_edited_learning_rate_can_be_forced_once():
 def test_a_schedule_may_take_the_place_of_a_rate():
     schedule = keras.optimizers.schedules.PiecewiseConstantDecay([1], [0.0625, 0.0])
     for epochs, rate in [(1, 0.0625), (2, schedule)]:
+        restart()
         model = linear(0, keras.optimizers.SGD(rate))
         model.fit(X, Y, epochs=epochs, callbacks=[ModelCheckpoint("run")], verbose=0)
     checkpoints.restore(

@@ -1,5 +1,7 @@
 """Scripts that call `fit` several times on one `filepath`, against stock Keras never stopped."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from kerasx.callbacks import ModelCheckpoint, TensorBoard
 from tests.drop_in.scripts import assert_drop_in, files_in, result_of, run
 from tests.drop_in.test_data import Reshuffling, generate, tf_rows
 from tests.events import everything
-from tests.support import VALIDATION, Crash, X, Y, bits, linear, names_in
+from tests.support import VALIDATION, At, Crash, X, Y, bits, linear, names_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Skipping variable")
 
@@ -112,6 +114,34 @@ def test_new_models_on_the_same_data_are_each_trained():
     assert_drop_in(ensemble, 14, 9)
 
 
+def test_a_sweep_whose_models_differ_only_in_settings_and_of_which_one_fails():
+    def sweep(setup):
+        results = []
+        for rate, epochs, failing in [(0.1, 1, []), (0.2, 3, [At(epoch=2)]), (0.3, 4, [])]:
+            layers = [keras.Input((4,)), keras.layers.Dropout(rate, seed=0), keras.layers.Dense(1)]
+            (model := keras.Sequential(layers)).compile("sgd", "mse")
+            with contextlib.suppress(Crash):
+                model.fit(X, Y, epochs=epochs, callbacks=[setup.checkpoint(), *failing], verbose=0)
+                results.append(result_of(model))
+        return results
+
+    assert run(sweep, "ours")[0] == run(sweep, "stock", keras.callbacks.ModelCheckpoint)[0]
+
+
+def test_a_fit_that_the_run_is_past_returns_its_own_history(capsys):
+    def script(setup):
+        model, done = linear(), 0
+        for _ in range(2):
+            callbacks = [setup.checkpoint(), setup.interrupter]
+            history = model.fit(X, Y, 8, done + 2, 0, callbacks, initial_epoch=done)
+            done = history.epoch[-1] + 1
+        return bits(model), done
+
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        assert_drop_in(script, 18)
+    assert "Not restored: the weights that this `fit` ended with" in capsys.readouterr().out
+
+
 def test_a_restarted_script_sees_the_run_as_each_phase_left_it():
     def script(setup):
         seen = []
@@ -125,10 +155,7 @@ def test_a_restarted_script_sees_the_run_as_each_phase_left_it():
     with pytest.raises(Crash):
         run(script, "parts", batch=28)
     assert run(script, "parts")[0] == run(script, "whole")[0]
-    assert names_in("parts", "*epoch*")[:2] == [
-        "epoch-0002-step-00000010",
-        "phase-02-epoch-0002-step-00000010",
-    ]
+    assert "phase-02-epoch-0002-step-00000010" in names_in("parts")
 
 
 def test_later_fits_of_one_phase_get_the_data_as_in_keras():

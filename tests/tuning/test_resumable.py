@@ -120,8 +120,8 @@ def test_a_promoted_trial_equals_one_long_run():
 
     def run(kill_at):
         tuner = Watched(build, "val_loss", max_epochs=3, seed=1, directory="hyperband")
-        fit = {"batch_size": 20, "validation_data": VALIDATION, "verbose": 0}
-        tuner.search(X, Y, callbacks=[Tally("hyperband", kill_at, interrupt)], **fit)
+        fit = {"batch_size": 40, "validation_data": (X, Y + 9), "verbose": 0}
+        tuner.search(X, Y + 9, callbacks=[Tally("hyperband", kill_at, interrupt)], **fit)
         return tuner
 
     with pytest.raises(KeyboardInterrupt):
@@ -135,7 +135,7 @@ def test_a_promoted_trial_equals_one_long_run():
     fixed = keras_tuner.HyperParameters()
     fixed.Fixed("rate", promoted.hyperparameters["rate"])
     long = tuner_in("long", hyperparameters=fixed)
-    long.search(X, Y, batch_size=20, epochs=3, validation_data=VALIDATION, verbose=0)
+    long.search(X, Y + 9, batch_size=40, epochs=3, validation_data=(X, Y + 9), verbose=0)
     [(*_, score, best_epoch)], weights = result_of(long)
     assert (promoted.score, promoted.best_step) == (score, best_epoch) and best_epoch > 0
     assert [each.tobytes() for each in tuner.load_model(promoted).get_weights()] == weights

@@ -10,12 +10,14 @@ import keras
 import numpy as np
 
 from kerasx import _keras
-from kerasx.checkpoints._state._fingerprint import SCALAR, fingerprint
+from kerasx.checkpoints._state._fingerprint import SCALAR, fingerprint, is_display
 from kerasx.checkpoints._state._stateful import Stateful, Variables, as_stateful
 from kerasx.checkpoints._storage import _codec
 
 # In a state, this key lists the attributes that are still the objects that they were.
 _IN_PLACE = "in place"
+
+_CONTAINERS = {dict, list, tuple, set, collections.deque, collections.Counter}
 
 # An object that serves several fits has the changes of them all. By its `id`, this has the names of
 # those, each with whether the attribute was ever given another object.
@@ -63,12 +65,14 @@ class Attributes:
             self._changed[name] = self._changed.get(name, False) or is_rebound
             # An object can be put back only into the one that the next process has made.
             is_at_hand = type(value) is type(self._first.get(name))
-            if is_at_hand and (part := self._part(name, value)):
+            if part := is_at_hand and self._part(name, value):
                 value = part.state_dict()
                 self.unsaved += [f"{name}.{inner}" for inner in getattr(part, "unsaved", ())]
-            if _codec.can_hold(value):
+            elif is_at_hand and isinstance(value, dict):
+                value = dict(value)  # The next process has the subclass to put it into.
+            if _codec.can_hold(value) and (part or _keeps_its_types(value)):
                 state[name] = value
-            else:
+            elif not is_display(value):
                 self.unsaved.append(name)
         in_place = [name for name in state if not self._changed[name]]
         return {**state, _IN_PLACE: in_place} if in_place else state
@@ -76,7 +80,9 @@ class Attributes:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         attributes, in_place = vars(self._owner), state.get(_IN_PLACE, ())
         # An epoch that is entered again has had its `on_epoch_begin` again.
-        attributes.update({n: v for n, v in self._first.items() if isinstance(v, SCALAR)})
+        scalars = (name for name, each in attributes.items() if isinstance(each, SCALAR))
+        firsts = {name: self._first[name] for name in scalars if name in self._first}
+        attributes.update({name: each for name, each in firsts.items() if isinstance(each, SCALAR)})
         for name, saved in state.items():
             if name == _IN_PLACE:
                 continue
@@ -107,25 +113,42 @@ class Attributes:
         return part.variables() if isinstance(part, Variables) else part.state_dict()
 
 
+def _keeps_its_types(value: Any) -> bool:
+    """The codec would make a plain tuple of a named one, and a plain dict of most others."""
+    if not isinstance(value, dict | list | tuple | set | collections.deque):
+        return True
+    is_plain = type(value) in _CONTAINERS or _codec.is_plain_defaultdict(value)
+    items = value.values() if isinstance(value, dict) else value
+    return is_plain and all(map(_keeps_its_types, items))
+
+
+def _is_variable(value: Any) -> bool:
+    return hasattr(value, "assign") and hasattr(value, "numpy")
+
+
 def _put(saved: Any, first: Any, in_place: bool) -> Any:
     """The value for an attribute. The script may hold on to the object that was there first."""
     if saved is first:
         return first
-    leaves = keras.tree.flatten(first) if isinstance(first, list | tuple | dict) else [first]
-    if leaves and all(hasattr(each, "assign") and hasattr(each, "numpy") for each in leaves):
-        for variable, value in zip(leaves, keras.tree.flatten(saved), strict=True):
+    if _is_variable(first):
+        first.assign(saved)
+        return first
+    if isinstance(first, list | tuple) and first and all(map(_is_variable, first)):
+        for variable, value in zip(first, saved, strict=True):
             variable.assign(value)
         return first
+    if isinstance(first, dict) and isinstance(saved, dict):
+        saved = {key: _put(each, first.get(key), in_place) for key, each in saved.items()}
     if isinstance(first, dict | set) and isinstance(saved, dict | set):
         container = first if in_place else copy.copy(first)  # A subclass stays one.
         container.clear()
         container.update(saved)
         return container
-    if in_place and isinstance(first, list | collections.deque):
+    if in_place and isinstance(first, list | collections.deque) and type(first) is type(saved):
         first.clear()
         first.extend(saved)
         return first
-    if in_place and isinstance(first, np.ndarray) and first.shape == saved.shape:
+    if in_place and isinstance(first, np.ndarray) and first.shape == np.shape(saved):
         first[...] = saved
         return first
     return saved

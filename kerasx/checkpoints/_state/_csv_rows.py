@@ -1,6 +1,9 @@
 """The state of a `CSVLogger`."""
 
+import collections
 import csv
+import itertools
+import operator
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -9,6 +12,7 @@ from typing import Any
 import keras
 
 from kerasx import _keras
+from kerasx._fit._clock import clock_of
 from kerasx._model import _processes
 from kerasx.checkpoints._state._attributes import Attributes
 
@@ -34,11 +38,27 @@ class CSVRows(Attributes):
         self._write(b"".join([header, *rows]), [key.decode() for key in keys])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self._read(), "keys": self._owner.keys, "own": super().state_dict()}
+        model, own = self._owner.model, super().state_dict()
+        epoch = 0 if model is None else clock_of(model).epoch
+        return {"rows": self._read(), "keys": self._owner.keys, "epoch": epoch, "own": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state.get("own", {}))
-        self._write(state["rows"], state["keys"])
+        others = self._rows_of_others(state) if self._owner.append else b""
+        self._write(state["rows"] + others, state["keys"])
+
+    def _rows_of_others(self, state: dict[str, Any]) -> bytes:
+        """The rows in the file that the state lacks, less this run's own from after the save."""
+        separator = self._owner.sep.encode()
+        saved, found = (rows.splitlines(keepends=True) for rows in (state["rows"], self._found))
+        common = len(list(itertools.takewhile(bool, map(operator.eq, saved, found))))
+        rest = collections.deque(row for row in found[common:] if row.endswith(b"\n"))
+        header = rest.popleft() if not saved and rest and rest[0].startswith(b"epoch") else b""
+        epoch = state.get("epoch", _epoch_of(saved[-1], separator) + 1 if saved else 0)
+        while common == len(saved) and rest and _epoch_of(rest[0], separator) == epoch:
+            rest.popleft()
+            epoch += 1
+        return header + b"".join(rest) if rest else b""
 
     def _read(self) -> bytes:
         name = self._owner.filename
@@ -55,8 +75,7 @@ class CSVRows(Attributes):
             file.write(rows)
         logger.csv_file = _keras.open_file(logger.filename, "a")
         logger.keys, logger.writer = keys, None
-        if not rows:
-            logger.append_header = True
+        logger.append_header = not rows
         if keys is not None:
             # With a writer in place, it won't write the header again.
             logger.writer = csv.DictWriter(logger.csv_file, ["epoch", *keys], delimiter=logger.sep)

@@ -22,7 +22,15 @@ _ARRAY_SAMPLES = 16384
 _SCALARS = 20_000
 _OBJECTS = 256
 _DEPTH = 4
+_unknown = itertools.count()
 _WITHOUT_STATE = type | types.ModuleType | types.FunctionType | types.MethodType
+# The objects of these packages only show or report things.
+_DISPLAYS = {"IPython", "logging", "matplotlib", "mlflow", "rich", "tensorboard", "tqdm", "wandb"}
+
+
+def is_display(value: Any) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    return package in _DISPLAYS or isinstance(value, keras.utils.Progbar)
 
 
 def fingerprint(
@@ -43,7 +51,12 @@ def fingerprint(
     def summary(value: Any, depth: int) -> Any:
         if isinstance(value, SCALAR):
             return value
-        if id(value) in known or isinstance(value, _WITHOUT_STATE) or not depth:
+        if (
+            id(value) in known
+            or isinstance(value, _WITHOUT_STATE)
+            or is_display(value)
+            or not depth
+        ):
             return getattr(value, "__qualname__", type(value).__name__)
         value = state_of(value)
         if hasattr(value, "iloc"):
@@ -60,6 +73,8 @@ def fingerprint(
         if isinstance(value, types.GeneratorType) and value.gi_frame:
             return value.gi_frame.f_lasti, summary(dict(value.gi_frame.f_locals), depth - 1)
         if isinstance(value, collections.abc.Iterator):
+            if hasattr(value, "get_next_as_optional"):
+                return next(_unknown)  # Nothing shows whether a `tf.data` iterator has moved.
             return repr(value) if type(value) is itertools.count else operator.length_hint(value)
         if not hasattr(value, "__dict__"):
             return repr(value) if " at 0x" not in repr(value) else type(value).__name__

@@ -23,6 +23,16 @@ class History:
     def state_dict(self) -> dict[str, Any]:
         return {"epochs": self.epochs, "columns": self.columns}
 
+    def lengths(self) -> tuple[int, dict[str, int]]:
+        return len(self.epochs), {name: len(column) for name, column in self.columns.items()}
+
+    def up_to(self, lengths: tuple[int, dict[str, int]]) -> tuple[list[int], dict[str, list[Any]]]:
+        """As Keras's `History` has it, when it had these `lengths`."""
+        epochs, columns = lengths
+        return list(self.epochs[:epochs]), {
+            n: list(self.columns[n][:k]) for n, k in columns.items()
+        }
+
     def append(self, epoch: int, logs: dict[str, Any]) -> None:
         self.epochs.append(epoch)
         for name, value in storable(logs).items():

@@ -16,8 +16,9 @@ from kerasx.checkpoints._state._fingerprint import fingerprint
 from kerasx.checkpoints._state._trail import TRAINING, VALIDATION, Mark, Trail, unpack_generators
 
 _REMEDY = (
-    "call `keras.utils.set_random_seed` before it is made, and keep its random state in the "
-    "global generators or in attributes; or give `kerasx.data.Resumable` a function that makes it"
+    "call `keras.utils.set_random_seed` before it is made, keep its random state in the global "
+    "generators or in attributes, and let only `fit` read it; or give `kerasx.data.Resumable` a "
+    "function that makes it"
 )
 _QUIET_SECONDS = 2
 

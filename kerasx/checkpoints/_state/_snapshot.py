@@ -10,6 +10,7 @@ from kerasx._fit._fit import Fit
 from kerasx._messages import warn
 from kerasx._model import _generators, _optimizers
 from kerasx.checkpoints._state import _model_state, _tracking, _workers
+from kerasx.checkpoints._state._fingerprint import is_display
 from kerasx.checkpoints._state._history import History, storable
 from kerasx.checkpoints._state._tracking import Tracked
 from kerasx.checkpoints._state._trail import Trail
@@ -19,6 +20,7 @@ from kerasx.data._feed import Feed
 
 # The run has the history itself, and a bar is each process's own.
 _NEVER_TRACKED = keras.callbacks.History | keras.callbacks.ProgbarLogger
+_MUCH_DATA = 64 << 20
 
 
 class Snapshot:
@@ -36,9 +38,14 @@ class Snapshot:
         self.history = History()
         self.first_rates = [float(rate.numpy()) for rate in _optimizers.learning_rates(fit.model)]
         self.trail: Trail | None = None
+        self._has_warned_of_size = False
         self._fit, self._named = fit, set[str]()
         sources = [fit.source, fit.running and fit.running.validation_source]
-        found = [each for each in fit.callbacks if not isinstance(each, _NEVER_TRACKED)]
+        found = [
+            each
+            for each in fit.callbacks
+            if not (isinstance(each, _NEVER_TRACKED) or is_display(each))
+        ]
         found += [each for each in sources if isinstance(each, Feed)]
         self.ignored = set(map(id, ignored))
         items = [*listed, *(each for each in found if id(each) not in self.ignored)]
@@ -77,8 +84,19 @@ class Snapshot:
             "unsaved": self.tracked.unsaved() + (self.trail.unsaved() if self.trail else []),
         }
         self.name_unsaved(content["unsaved"])
+        self._warn_of_saved_data(arrays)
         _workers.gather_own(fit.model, content, arrays)
         return content
+
+    def _warn_of_saved_data(self, arrays: Arrays) -> None:
+        size = sum(each.nbytes for key, each in arrays.items() if key.startswith("data"))
+        if size > _MUCH_DATA and not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            warn(
+                f"Each state holds {size >> 20} MB of the dataset's attributes, since training "
+                "changes them. Shuffle indices in place of the rows, and keep a cache out of the "
+                "state with `state_dict()` and `load_state_dict(state)`."
+            )
 
     def name_unsaved(self, names: list[str], is_told: bool = False) -> None:
         if (new := [name for name in names if name not in self._named]) and not is_told:

@@ -48,13 +48,9 @@ def encode(value: Any, where: str, arrays: Arrays | None = None) -> Any:
         return _encode_array("column", np.array(value), where + GROWS, arrays)
     if isinstance(value, Counter):
         return {_TAG: "Counter", "items": encode(dict(value), where, arrays)}
-    for name, factory in _FACTORIES.items() if isinstance(value, defaultdict) else ():
-        if value.default_factory is factory:
-            return {
-                _TAG: "defaultdict",
-                "factory": name,
-                "items": encode(dict(value), where, arrays),
-            }
+    if is_plain_defaultdict(value):
+        items = encode(dict(value), where, arrays)
+        return {_TAG: "defaultdict", "factory": value.default_factory.__name__, "items": items}
     if isinstance(value, list) and len(value) >= _LONG_LIST and arrays is not None:
         return _encode_long_list(value, where, arrays)
     if _arrays.is_array(value):
@@ -75,6 +71,10 @@ def encode(value: Any, where: str, arrays: Arrays | None = None) -> Any:
         "A checkpoint holds numbers, text, arrays, and lists, tuples, sets and dicts of them. "
         f"Received: {where} of type {type(value).__name__}"
     )
+
+
+def is_plain_defaultdict(value: Any) -> bool:
+    return type(value) is defaultdict and value.default_factory in _FACTORIES.values()
 
 
 def can_hold(value: Any) -> bool:
