@@ -18,6 +18,7 @@ from measure import epoch_time, in_turns, report, seconds, small_cnn
 
 import kerasx
 from kerasx.callbacks import ModelCheckpoint, StopAt
+from kerasx.data import Batches
 
 
 class Stalls(keras.callbacks.Callback):
@@ -108,8 +109,8 @@ def restores() -> None:
         report("restore, 288 MB", in_turns(contenders, 9), *contenders)
 
 
-def checkpointed_epoch(model: keras.Model, x: np.ndarray, y: np.ndarray, folder: str) -> float:
-    return epoch_time(model, x, y, callbacks=(ModelCheckpoint(folder, resume="overwrite"),))
+def checkpointed_epoch(run: Callable[..., float], folder: str) -> float:
+    return run(callbacks=(ModelCheckpoint(folder, resume="overwrite", every_n_epochs=100),))
 
 
 def steps() -> None:
@@ -117,15 +118,19 @@ def steps() -> None:
     for name, model, count in (("dense", small_model(), 100), ("convolutional", small_cnn(), 25)):
         x = rng.normal(size=(32 * count, *model.input_shape[1:])).astype("float32")
         y = rng.integers(0, 10, 32 * count)
-        with tempfile.TemporaryDirectory() as folder:
+        plain = functools.partial(epoch_time, model, x, y, epochs=3)
+        with_bar = functools.partial(plain, verbose=1)
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             contenders = {
-                "with the callback": functools.partial(checkpointed_epoch, model, x, y, folder),
-                "plain": functools.partial(epoch_time, model, x, y),
-                "Batches": functools.partial(epoch_time, model, kerasx.data.Batches(x, y)),
+                "callback": functools.partial(checkpointed_epoch, plain, folder),
+                "plain": plain,
+                "Batches": functools.partial(plain.func, model, Batches(x, y), epochs=3),
+                "callback and bar": functools.partial(checkpointed_epoch, with_bar, folder),
+                "bar": with_bar,
             }
-            results = in_turns(contenders, 21)
-        for ours in ("with the callback", "Batches"):
-            report(f"epoch of {count} steps, {name}", results, ours, "plain")
+            results = in_turns(contenders, 11)
+        for pair in (("callback", "plain"), ("callback and bar", "bar"), ("Batches", "plain")):
+            report(f"epoch of {count} steps, {name}", results, *pair)
 
 
 class FirstBatch(keras.callbacks.Callback):

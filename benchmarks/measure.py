@@ -51,7 +51,7 @@ def epoch_time(
     model: keras.Model, *data: object, callbacks: tuple = (), **arguments: object
 ) -> float:
     timer = EpochTimer()
-    model.fit(*data, callbacks=[timer, *callbacks], verbose=0, **arguments)
+    model.fit(*data, callbacks=[timer, *callbacks], **{"verbose": 0, **arguments})
     return statistics.median(timer.times)
 
 

@@ -27,6 +27,8 @@ HOOKS = (
     "on_epoch_end",
     "on_train_end",
 )
+# The other backends' whole loop over the batches can be guarded at once.
+_IS_TORCH = keras.backend.backend() == "torch"
 
 
 class Fit:
@@ -54,10 +56,12 @@ class Fit:
         self.measured: Logs = {}
         self.is_open = self.is_paused = self.is_finished = self.is_deferring = False
         self._driver, self._listeners = driver, list(members)
+        source = self.source
+        self._served = source if isinstance(source, _executions.Served) else None
         self._raw_logs: Logs = {}  # They count only if no callback has been given them.
         self._first_epoch: int | None = None
         self._is_in_batches = self._is_reentering = self._has_begun_epoch = False
-        self._has_epoch_loop = self._can_defer = False
+        self._has_epoch_loop = self._can_defer = self._is_heard = False
         self._exits = contextlib.ExitStack()
 
     def find(self, kind: type[T]) -> list[T]:
@@ -83,14 +87,14 @@ class Fit:
     @property
     def steps(self) -> int | None:
         """The number of batches in this epoch, if it is known."""
-        if self.running and isinstance(self.source, _executions.Served):
-            return self.running.training.steps_per_epoch or self.source.epoch_length()
+        if self.running and self._served is not None:
+            return self.running.training.steps_per_epoch or self._served.epoch_length()
         return self.running.training.length if self.running else None
 
     @property
     def is_epoch_complete(self) -> bool:
         """False, too, if it can't be known."""
-        if isinstance(self.source, _executions.Served) and self.source.is_pass_over():
+        if self._served is not None and self._served.is_pass_over():
             return True
         return self.clock.batch >= (self.steps or float("inf"))
 
@@ -116,6 +120,10 @@ class Fit:
             unfinished.close()
         self._by_model[id(self.model)], self.is_open = self, True
         self._can_defer = bool(self.running) and _keras.defers_batches(self._driver)
+        self._is_heard = type(self._driver) is not keras.callbacks.CallbackList or any(
+            _keras.implements(each, "on_train_batch_end") and not isinstance(each, Hooks)
+            for each in self._driver.callbacks
+        )
         self.clock.batch = 0
         for each in self._listeners:
             self.on_close(each._close)
@@ -165,8 +173,8 @@ class Fit:
             return
         self.clock.step += self.executed
         self.clock.batch += self.executed
-        if isinstance(self.source, _executions.Served):
-            self.source.count_trained(self.executed)
+        if self._served is not None:
+            self._served.count_trained(self.executed)
         self.measured = {}
         for each in self._listeners:
             each._stepped()
@@ -178,7 +186,7 @@ class Fit:
             with _keras.without_deferring(self._driver):
                 self.is_deferring = False
                 tell(batch, logs)
-        else:
+        elif self._is_heard or not self._can_defer:  # Otherwise a thread would be woken in vain.
             self.is_deferring = self._can_defer
             tell(batch, logs)
         for each in self._listeners:
@@ -207,7 +215,7 @@ class Fit:
             self.is_open = False
             del self._by_model[id(self.model)]
             self._exits.close()
-            self.running = None  # It holds the data.
+            self.running = self._served = None  # They hold the data.
 
     # Between Keras's hooks
 
@@ -226,9 +234,8 @@ class Fit:
             # Keras's loop needs one execution's logs, and a resumed epoch may have no batch left.
             self._is_reentering = True
             yield self.running.training.execution(self.clock.batch, itertools.repeat(None))
-        with self.guard:
-            epoch = begin()
-        yield from iter(self.guard.around(lambda: next(epoch, None)), None)
+        epoch = self.guard.around(begin)()
+        yield from iter(self.guard.around(lambda: next(epoch, None)), None) if _IS_TORCH else epoch
 
     def _wrap_execution(self) -> None:
         function = call = _executions.countable_function(self.model)
@@ -236,14 +243,16 @@ class Fit:
         for each in self._listeners:
             call = each._wrap_step(call)
 
+        if call is function and self.model.steps_per_execution == 1 and not _IS_TORCH:
+            return
+
         def execute(*arguments: Any) -> Any:
             undo()
             most = self.model.steps_per_execution
             result, self.executed = _executions.train(function, call, arguments, most)
             return result
 
-        is_guarded = keras.backend.backend() != "torch"  # The others' whole loop is.
-        execution = execute if is_guarded else self.guard.around(execute)
+        execution = self.guard.around(execute) if _IS_TORCH else execute
         undo = _keras.shadow(self.model, "train_function", execution)
 
     def _end_batches(self, is_validated: bool = False) -> None:

@@ -36,7 +36,8 @@ class Saver(Hooks):
         return self._snapshot.trail
 
     def _prepare(self) -> None:
-        fit = self._fit
+        fit, self._is_alone = self._fit, _processes.count() == 1
+        self._is_timed = any(each.schedule.every_seconds for each in self.destinations)
         own: list[Any] = [each for each in fit.find(Hooks) if isinstance(each, Stateful)]
         own += [fit.source] if isinstance(fit.source, CycleFeed) else []
         # The rest of kerasx's callbacks have nothing to save, unless they are subclasses.
@@ -64,7 +65,8 @@ class Saver(Hooks):
     def _after_batch(self) -> None:
         self._is_stopped = self._fit.is_stopping
         self._run.raise_failure()
-        self._agree([each.schedule.is_time_up() for each in self.destinations])
+        if self._is_timed or self._signals.received or not self._is_alone:
+            self._agree([each.schedule.is_time_up() for each in self.destinations])
         is_wanted = self._signal or any(each.is_due for each in self.destinations)
         # After an epoch's last batch, or a stop, the save waits for the end of the epoch's batches.
         if is_wanted and not (self._is_stopped or self._fit.is_epoch_complete):

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 import keras
+import numpy as np
+import safetensors.numpy
 
 from kerasx import _keras
 from kerasx._fit._fit import Fit
@@ -163,8 +165,10 @@ class Trail:
     def _generators(self) -> str | None:
         if self.is_read_ahead():
             return None
-        text = json.dumps(_codec.encode(_generators.capture(), "generators"))
-        return base64.b64encode(zlib.compress(text.encode(), 1)).decode()
+        arrays: _codec.Arrays = {}
+        text = json.dumps(_codec.encode(_generators.capture(), "generators", arrays))
+        arrays["json"] = np.frombuffer(text.encode(), np.uint8)
+        return base64.b64encode(zlib.compress(safetensors.numpy.save(arrays), 1)).decode()
 
     def _forget_last_pass(self, index: int, keeps_last_epoch: bool) -> None:
         own = [mark for mark in self.marks if mark.loop == index and mark.kind != "made"]
@@ -174,7 +178,8 @@ class Trail:
 
 
 def unpack_generators(packed: str) -> dict[str, Any]:
-    return _codec.decode(json.loads(zlib.decompress(base64.b64decode(packed))))
+    arrays = safetensors.numpy.load(zlib.decompress(base64.b64decode(packed)))
+    return _codec.decode(json.loads(arrays["json"].tobytes()), arrays)
 
 
 def _witness(mark: Mark, batch: Any) -> None:
