@@ -34,6 +34,7 @@ class Served(abc.ABC):
 
 def countable_function(model: keras.Model) -> Function:
     """The model's train function. TensorFlow's loops in its graph, so a counter goes in there."""
+    _keras.record_layouts(model)
     needs_counter = keras.backend.backend() == "tensorflow" and model.steps_per_execution > 1
     if needs_counter and not hasattr(model.train_function, "batch_counter"):
         import tensorflow as tf
@@ -87,8 +88,13 @@ def train(function: Function, call: Function, arguments: Arguments, most: int) -
             return call(*arguments), int(counter.numpy()) - before
         case "jax":
             state, iterator = arguments
-            execution = next(iterator)
-            return call(state, iter([execution])), _keras.jax_batches_in(execution)
+            counts = []
+
+            def counted(item: Any) -> Any:
+                counts.append(_keras.jax_batches_in(item))
+                return item
+
+            return call(state, map(counted, iterator)), sum(counts)
         case _:
             return call(*arguments), len(arguments[0])
 

@@ -25,6 +25,7 @@ try:
         EpochLoop,
         Execution,
         is_endless,
+        map_parts,
         split_for_validation,
     )
     from kerasx._keras._layers import (
@@ -85,6 +86,7 @@ try:
         is_fully_built,
         jax_batches_in,
         keep_assignments,
+        record_layouts,
         sync_state,
         wrapping_steps,
     )

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras.src.callbacks.monitor_callback import MonitorCallback
 from keras.src.utils import file_utils, io_utils, python_utils
 
 from kerasx._keras._checks import checked, shadow
+from kerasx._keras._versions import renamed
 
 print_message: Callable[[str], None] = io_utils.print_msg
 plain_logs: Callable[[Any], dict[str, Any]] = python_utils.pythonify_logs
@@ -16,11 +16,14 @@ open_file: Callable[[str, str], Any] = file_utils.File
 is_remote: Callable[[str], bool] = file_utils.is_remote_path
 file_exists: Callable[[str], bool] = file_utils.exists
 
+_MONITORING = {"monitor_op", "min_delta"}  # `min_delta` gets its sign at the first use.
 # These attributes change in a `fit`, but each process sets them up for itself. A name that Keras
 # changes is then saved, or is named as unsaved.
 _PLUMBING: dict[type, set[str]] = {
     keras.callbacks.Callback: {"params", "_model"},
-    MonitorCallback: {"monitor_op", "min_delta"},  # `min_delta` gets its sign at the first use.
+    keras.callbacks.EarlyStopping: _MONITORING,
+    keras.callbacks.ModelCheckpoint: _MONITORING,
+    keras.callbacks.ReduceLROnPlateau: _MONITORING,
     keras.callbacks.CSVLogger: {"csv_file", "writer", "keys", "append_header"},
     keras.callbacks.TensorBoard: {
         "_batch_start_time",
@@ -59,7 +62,7 @@ def implements(callback: object, hook: str) -> bool:
 @checked
 def infer_mode(model: keras.Model, monitor: str) -> str | None:
     """Whether Keras takes "min" or "max" of a logged value for the best, if it knows."""
-    callback = MonitorCallback(monitor)
+    callback = keras.callbacks.EarlyStopping(monitor)
     callback.set_model(model)
     try:
         callback._set_monitor_op()
@@ -84,6 +87,5 @@ def without_deferring(callbacks: keras.callbacks.CallbackList) -> Iterator[None]
         undo()
 
 
-@checked
 def wait_for_deferred(callbacks: keras.callbacks.CallbackList) -> None:
-    callbacks._flush_futures()
+    renamed(callbacks, "_flush_futures", "_clear_futures")()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDat
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 from kerasx._keras._checks import Undo, assign, checked, require, shadow
+from kerasx._keras._versions import JAX_STACKS_BATCHES, numbers_last_batch, shuffles_by_epoch
 
 # One call of the train function: the numbers of its batches, and then the iterator that has them.
 Execution = tuple[Any, ...]
@@ -26,6 +28,11 @@ def is_endless(x: Any, y: Any, sample_weight: Any) -> bool:
     """Whether data is known to have no end. Raises if `evaluate` wouldn't take it."""
     data_adapters.get_data_adapter(x, y, sample_weight)
     return hasattr(x, "cardinality") and int(x.cardinality()) == -1
+
+
+def map_parts(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Maps the arrays of a batch. A part that is None stays None."""
+    return keras.tree.map_structure(lambda part: None if part is None else function(part), batch)
 
 
 def is_served(adapter: Any) -> bool:
@@ -44,8 +51,6 @@ class EpochLoop:
         self.steps_per_execution: int = iterator.steps_per_execution
         self.is_arrays = isinstance(self._adapter, ArrayDataAdapter)
         self.is_generator = isinstance(self._adapter, GeneratorDataAdapter)
-        if isinstance(self._adapter, ArrayDataAdapter | PyDatasetAdapter):
-            require(self._adapter, "_epoch")
         is_py_dataset = isinstance(self._adapter, PyDatasetAdapter)
         self._workers: Any = self._adapter.enqueuer if is_py_dataset else None
 
@@ -64,12 +69,15 @@ class EpochLoop:
         return self._workers is not None
 
     @property
+    @checked
     def can_seek(self) -> bool:
-        """A dataset that TensorFlow has spread over devices can't skip."""
-        if self.is_arrays and self._backend == "tensorflow":
-            require(self.iterator, "_distributed_dataset")
-            return hasattr(self.iterator._distributed_dataset, "skip")
-        return self.is_arrays
+        """Whether arrays can be passed without being read. Their order is then certain."""
+        if not self.is_arrays or self._backend == "torch":
+            return self.is_arrays
+        if not shuffles_by_epoch(self._adapter):
+            return False  # These releases read ahead, and shuffle only when a batch is read.
+        # A dataset that TensorFlow has spread over devices can't skip.
+        return self._backend == "jax" or hasattr(self.iterator._distributed_dataset, "skip")
 
     @checked
     def sizes(self) -> dict[str, Any]:
@@ -164,7 +172,8 @@ class EpochLoop:
         shadow(self.iterator, "reset", hooked)
 
     def execution(self, first: int, batches: Iterator[Any]) -> Execution:
-        return first, first + self.steps_per_execution - 1, batches
+        last = first + self.steps_per_execution - 1
+        return (first, last, batches) if numbers_last_batch() else (first, batches)
 
     @contextlib.contextmanager
     def watching(self, execution: Execution, see: Callable[[Any], None]) -> Iterator[Execution]:
@@ -230,6 +239,7 @@ class EpochLoop:
             for *_, batches in itertools.islice(steps, executions):
                 if self._backend == "jax":
                     next(batches)
+                    _drop(batches, 0 if JAX_STACKS_BATCHES else self.steps_per_execution - 1)
                 elif self._backend == "tensorflow":
                     if not batches.get_next_as_optional().has_value():
                         raise StopIteration
@@ -261,12 +271,8 @@ class EpochLoop:
         def lazily(gather: Callable[..., Any], inputs: Any) -> Iterator[Any]:
             # Keras deals out the indices for a stand-in, and only wanted rows are gathered.
             opened.append(get_batches(lambda _, indices: indices, 0))
-            return (
-                keras.tree.map_structure(
-                    lambda part, rows=rows: gather(part, indices=rows), inputs, none_is_leaf=False
-                )
-                for rows in opened[-1]
-            )
+            gatherers = (functools.partial(gather, indices=rows) for rows in opened[-1])
+            return (map_parts(each, inputs) for each in gatherers)
 
         undo = shadow(self._adapter, "_get_iterator", lazily)
         try:

@@ -9,6 +9,8 @@ ALL_SLOTS = "_variables"  # The list in which an optimizer has all its variables
 
 @checked
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        optimizer = optimizer.inner_optimizer  # In some releases, only that lists them.
     return list(optimizer._trainable_variables)
 
 

@@ -8,6 +8,8 @@ import keras
 from keras.src.trainers.compile_utils import MetricsList
 
 from kerasx._keras._checks import assign, checked, require, shadow
+from kerasx._keras._epoch_loop import map_parts
+from kerasx._keras._versions import JAX_STACKS_BATCHES
 
 
 class BuildsItself:
@@ -41,13 +43,14 @@ def _first_batch(model: keras.Model, epoch_iterator: Any, batch: Any) -> Any:
 
         parts = next(iter(dataset)) if model.run_eagerly else dataset.element_spec
         return tf.nest.map_structure(plain, parts)
-    if batch is None and backend == "jax":
+    # The data is read as Keras's own build reads it, since that may draw random numbers.
+    if batch is None and backend == "jax" and JAX_STACKS_BATCHES:
         batch = next(iter(epoch_iterator.data_adapter.get_jax_iterator()), None)
     elif batch is None:
-        batch = next((batches[0] for _, _, batches in epoch_iterator), None)
+        batch = next((next(iter(batches), None) for *_, batches in epoch_iterator), None)
     if batch is None:
         raise ValueError("The data has no batches.")
-    return keras.tree.map_structure(keras.ops.convert_to_tensor, batch, none_is_leaf=False)
+    return map_parts(keras.ops.convert_to_tensor, batch)
 
 
 @checked

@@ -10,7 +10,7 @@ from keras.src.random import seed_generator
 
 def global_seed_state(create: bool = False) -> keras.Variable | None:
     """The variable behind `keras.random` calls that are given no seed."""
-    if create or global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR):
+    if create or global_state.get_global_attribute("global_seed_generator"):
         return seed_generator.global_seed_generator().state
     return None
 

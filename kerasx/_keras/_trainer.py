@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
+from keras.src.trainers.data_adapters import data_adapter_utils
 
 from kerasx._keras._checks import checked, shadow
+from kerasx._keras._versions import JAX_STACKS_BATCHES, renamed
 
 
 def sync_state(model: keras.Model) -> None:
     """Hands the variables their values, which JAX's loop keeps to itself within an epoch."""
     if keras.backend.backend() == "jax":
-        model.state_sync()
+        renamed(model, "state_sync", "jax_state_sync")()
 
 
 def keep_assignments(model: keras.Model) -> None:
@@ -25,7 +26,8 @@ def keep_assignments(model: keras.Model) -> None:
 
 @checked
 def is_fully_built(model: keras.Model) -> bool:
-    return not any(model._get_unbuilt_components())
+    parts = [*model._flatten_layers(), model._compile_metrics, model._compile_loss, model.optimizer]
+    return all(part.built for part in parts if part is not None)
 
 
 @checked
@@ -52,11 +54,24 @@ def drop_torch_replication(model: keras.Model) -> None:
         object.__setattr__(model, "ddp_model", None)
 
 
-def jax_batches_in(execution: Any) -> int:
+def jax_batches_in(item: Any) -> int:
     """Counts the batches in what JAX's iterator yields when `steps_per_execution > 1`."""
-    if isinstance(execution, PartialBatchList):
-        return len(execution)
-    return keras.tree.flatten(execution)[0].shape[0]
+    if not JAX_STACKS_BATCHES:
+        return 1
+    if isinstance(item, data_adapter_utils.PartialBatchList):
+        return len(item)
+    return keras.tree.flatten(item)[0].shape[0]
+
+
+@checked
+def record_layouts(model: keras.Model) -> None:
+    """Before 3.12, JAX's step is traced with a list of the variables' layouts that `fit` has made.
+
+    Freezing leaves that list out of date, and a `predict` or an `evaluate` within `fit` drops it.
+    """
+    record = getattr(model, "_record_training_state_sharding_spec", None)
+    if record and model._jax_state_synced:
+        record()
 
 
 @checked

@@ -1,0 +1,35 @@
+"""The ways in which the supported releases of Keras differ, each found by a look at Keras."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from keras.src.trainers.data_adapters import data_adapter_utils
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.epoch_iterator import EpochIterator
+
+from kerasx._keras._checks import require
+
+# Since 3.16, JAX's loop gets all the batches of an execution as one item, and not one by one.
+JAX_STACKS_BATCHES = hasattr(data_adapter_utils, "PartialBatchList")
+
+
+def renamed(owner: object, name: str, former_name: str) -> Any:
+    """An attribute that has another name in earlier releases."""
+    if not hasattr(owner, name) and hasattr(owner, former_name):
+        return getattr(owner, former_name)
+    require(owner, name)
+    return getattr(owner, name)
+
+
+@functools.cache
+def numbers_last_batch() -> bool:
+    """Since 3.11, an execution has the number of its last batch as well as that of its first."""
+    loop = EpochIterator(ArrayDataAdapter(np.zeros(1)))
+    require(loop, "_enumerate_iterator")
+    return len(next(loop._enumerate_iterator())) == 3
+
+
+def shuffles_by_epoch(adapter: object) -> bool:
+    """Since 3.16, an adapter's count of epochs seeds its shuffle, and not a global generator."""
+    return hasattr(adapter, "_epoch")
