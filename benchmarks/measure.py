@@ -28,7 +28,7 @@ def in_turns(
 
 def report(what: str, results: Results, ours: str, peer: str, unit: str = "ms") -> None:
     """Prints the medians, and the median of the rounds' ratios, in which drift cancels."""
-    scale = {"ms": 1e3, "us": 1e6, "MB": 2**-20}[unit]
+    scale = {"ms": 1e3, "us": 1e6, "kB": 2**-10, "MB": 2**-20}[unit]
     sizes = [f"{n} {statistics.median(results[n]) * scale:.1f} {unit}" for n in (ours, peer)]
     ratio = statistics.median(a / b for a, b in zip(results[ours], results[peer], strict=True))
     print(f"[{keras.backend.backend()}] {what}: {', '.join(sizes)}: {ratio:.3f}x", flush=True)

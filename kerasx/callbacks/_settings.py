@@ -25,11 +25,10 @@ def read(model: keras.Model, step: int) -> dict[str, float]:
 
 
 def _term_weights(model: keras.Model, step: int) -> dict[str, float]:
-    loss = getattr(model, "loss", None)
-    if isinstance(model, Supervised) and isinstance(loss, Combined):
+    if isinstance(model, Supervised):
         return {f"{name}_weight": weight for name, weight in model.term_weights().items()}
     weights = {}
-    for path, each in keras.tree.flatten_with_path(loss):
+    for path, each in keras.tree.flatten_with_path(getattr(model, "loss", None)):
         if isinstance(each, Combined):
             with each.at_step(step):
                 for name, weight in each.get_weights().items():

@@ -1,6 +1,7 @@
 """Evaluation by steps rather than by epochs."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,10 @@ from kerasx._fit._hooks import Logs
 from kerasx._messages import check_choice, check_int
 from kerasx._model import _generators, _places
 from kerasx.callbacks.tensorboard import TensorBoard
+from kerasx.checkpoints._storage import _codec
 from kerasx.data._feed import Feed
+
+Result = tuple[int, dict[str, float]]
 
 
 class EvaluateEvery(FitCallback):
@@ -61,13 +65,19 @@ class EvaluateEvery(FitCallback):
         self.prefix = prefix
         self.data = data
         self._check_data()
-        self.results: list[tuple[int, dict[str, float]]] = []
+        self.results: list[Result] = []
+        # The results as JSON, a line each, so that a save needn't encode them all again.
+        self._lines = bytearray()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"results": self.results}
+        return {"lines": bytes(self._lines)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.results = [(step, dict(logs)) for step, logs in state["results"]]
+        if "results" in state:  # As 0.1.0 saved them.
+            results = state["results"]
+        else:
+            results = _codec.decode(list(map(json.loads, state["lines"].splitlines())))
+        self._start_from([(step, dict(logs)) for step, logs in results])
 
     def may_log(self, name: str) -> bool:
         return name in self.results[-1][1] if self.results else name.startswith(self.prefix)
@@ -102,7 +112,7 @@ class EvaluateEvery(FitCallback):
         if isinstance(self.data, Feed) and self.data.reading and not self.data.reading.has_ended:
             raise ValueError("EvaluateEvery needs a dataset of its own, not the one in training.")
         self._has_begun, step = True, self._fit.clock.step
-        self.results = [each for each in self.results if step and each[0] <= step]
+        self._start_from([each for each in self.results if step and each[0] <= step])
         if self.at_start and not self.results:
             self._evaluate()
 
@@ -135,8 +145,17 @@ class EvaluateEvery(FitCallback):
             )
         if isinstance(x, Feed):
             x.stop_reading()
-        self.results.append((fit.clock.step, {self.prefix + n: v for n, v in logs.items()}))
+        self._add((fit.clock.step, {self.prefix + n: v for n, v in logs.items()}))
         return self.results[-1][1]
+
+    def _start_from(self, results: list[Result]) -> None:
+        self.results, self._lines = [], bytearray()
+        for result in results:
+            self._add(result)
+
+    def _add(self, result: Result) -> None:
+        self.results.append(result)
+        self._lines += f"{json.dumps(_codec.encode(list(result), 'results'))}\n".encode()
 
 
 class _ToBoards(keras.callbacks.Callback):
@@ -163,8 +182,8 @@ class _ToBoards(keras.callbacks.Callback):
 def _undisturbed(model: keras.Model) -> Iterator[None]:
     """Puts back all that an evaluation may change."""
     _keras.sync_state(model)
-    variables = _places.variable_places(_places.layer_places(model)).values()
-    changeable = [*model.metrics_variables, *(each for each in variables if not each.trainable)]
+    layers = _places.layer_places(model).values()
+    changeable = [*model.metrics_variables, *(v for layer in layers for v in _running_state(layer))]
     values = [keras.ops.copy(variable.value) for variable in changeable]
     generators = _generators.capture()
     yield
@@ -174,3 +193,11 @@ def _undisturbed(model: keras.Model) -> Iterator[None]:
     _generators.restore(generators)
     if keras.backend.backend() == "torch":
         model.train()
+
+
+def _running_state(layer: keras.Layer) -> list[keras.Variable]:
+    """Statistics, seeds and the like. Frozen and quantized weights are large, and don't change."""
+    weights = set(map(id, _keras.own_trainable_weights(layer)))
+    quantized = ("int8", "uint8") if layer.quantization_mode else ()
+    others = (each for each in _keras.own_variables(layer) if id(each) not in weights)
+    return [each for each in others if each.dtype not in quantized]

@@ -6,7 +6,7 @@ from typing import Any
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._hooks import Logs
 from kerasx._messages import check_int, warn
-from kerasx.freezing import _patterns, _trainability
+from kerasx.freezing import _changes, _patterns, _trainability
 from kerasx.freezing._patterns import Patterns
 
 
@@ -22,8 +22,9 @@ class FreezeSchedule(FitCallback):
         [0, 1]
 
     Args:
-        stages: For an epoch, counted from 0, the patterns of all that is frozen from its start on.
-            They are as in `kerasx.freeze`. Until the first stage, the model stays as it is.
+        stages: For an epoch, counted from 0, the patterns of what is frozen from its start on, as
+            in `kerasx.freeze`. What only other stages name trains then. Layers that no stage
+            names stay as they are, and so does the whole model until the first stage.
         batch_norm: Whether frozen batch normalization trains again when a stage doesn't name it.
     """
 
@@ -52,9 +53,7 @@ class FreezeSchedule(FitCallback):
 
     def _prepare(self) -> None:
         self._stage = -1
-        layers = _patterns.layer_paths(self._fit.model)
-        for epoch, patterns in self.stages.items():
-            _patterns.matches(f"stages[{epoch}]", patterns, layers)
+        self._match(_patterns.layer_paths(self._fit.model))
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         # Several, if `fit` starts late: which batch normalization is frozen depends on them all.
@@ -62,16 +61,35 @@ class FreezeSchedule(FitCallback):
         if not due:
             return
         model = self._fit.model
-        layers, before = _patterns.layer_paths(model), _trainability.flags(model)
-        for start in due:
-            # Matched again, for the layers that building has added since.
-            found = _patterns.matches(f"stages[{start}]", self.stages[start], layers)
-            frozen = _trainability.ids_in(found.values())
-            kept = set() if self.batch_norm else _trainability.frozen_batch_norms(layers)
-            _trainability.set_trainable(model, _trainability.ids_in([layers]) - frozen - kept, True)
-            _trainability.set_trainable(model, frozen, False)
-        _trainability.follow_flags(model, before)
+        # Matched again, for the layers that building has added since.
+        layers, before = _patterns.layer_paths(model), _changes.flags(model)
+        frozen = self._match(layers)
+        named = set().union(*frozen.values())
+        with _changes.followed(model):
+            for start in due:
+                kept = set() if self.batch_norm else _trainability.frozen_batch_norms(layers)
+                _trainability.set_trainable(model, named - frozen[start] - kept, True)
+                _trainability.set_trainable(model, frozen[start], False)
         self._stage = due[-1]
+        if self._stage == epoch > 0 and _changes.flags(model) == before:
+            self._warn_of_unnamed(layers, named | kept)
+
+    def _match(self, layers: _patterns.Layers) -> dict[int, set[int]]:
+        """The `id` of each layer that a stage freezes, by the stage's epoch."""
+        return {
+            epoch: _trainability.ids_in(
+                _patterns.matches(f"stages[{epoch}]", patterns, layers).values()
+            )
+            for epoch, patterns in self.stages.items()
+        }
+
+    def _warn_of_unnamed(self, layers: _patterns.Layers, named: set[int]) -> None:
+        unnamed = (path for path, each in layers.items() if id(each) not in named)
+        if frozen := [path for path in unnamed if not layers[path].trainable]:
+            warn(
+                f"The stage of epoch {self._stage} changes nothing. Layers such as {frozen[0]!r} "
+                "stay frozen, as no stage names them. To unfreeze them, name them in an earlier one."
+            )
 
     def _texts(self, stage: int) -> list[str] | None:
         patterns = self.stages.get(stage)

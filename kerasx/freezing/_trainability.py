@@ -1,4 +1,4 @@
-"""Changes which layers train, and brings the optimizer and the traced steps along."""
+"""Changes which layers train."""
 
 import functools
 import math
@@ -9,8 +9,7 @@ import keras
 
 from kerasx import _keras
 from kerasx._messages import warn
-from kerasx._model import _optimizers, _places
-from kerasx.freezing import _patterns
+from kerasx.freezing import _changes, _patterns
 from kerasx.freezing._patterns import Layers, Patterns
 from kerasx.freezing._report import FreezeReport
 
@@ -27,7 +26,7 @@ def freeze(model: keras.Model, patterns: Patterns, *, exclude: Patterns = ()) ->
         ['stem', 'body']
 
     Args:
-        model: Any Keras model. If it is part of one that is compiled, pass that one.
+        model: Any Keras model. A compiled model that it is part of follows the change.
         patterns: A regex or a list of them. Each is tried with `re.match` on each layer's name, and
             on its path below the model (`backbone/conv1_bn`). A container stands for all in it.
         exclude: Patterns of layers to leave as they are.
@@ -85,9 +84,8 @@ def _change(
         if ids_in([found]) <= kept:
             warn(f"'{pattern}' matches only batch normalization, which needs `batch_norm=True`.")
     spared |= kept
-    before = flags(model)
-    set_trainable(model, ids_in(matches.values()) - spared, trainable)
-    follow_flags(model, before)
+    with _changes.followed(model):
+        set_trainable(model, ids_in(matches.values()) - spared, trainable)
 
     def leaves(found: Layers) -> list[str]:
         return [
@@ -107,11 +105,6 @@ def ids_in(selections: Iterable[Layers]) -> set[int]:
 def frozen_batch_norms(layers: Layers) -> set[int]:
     kind = keras.layers.BatchNormalization
     return {id(each) for each in layers.values() if isinstance(each, kind) and not each.trainable}
-
-
-def flags(model: keras.Model) -> list[bool]:
-    layers = _places.layer_places(model).values()
-    return [each.trainable for each in (*layers, *model.variables)]
 
 
 def set_trainable(model: keras.Model, chosen: set[int], trainable: bool) -> None:
@@ -136,23 +129,6 @@ def set_trainable(model: keras.Model, chosen: set[int], trainable: bool) -> None
         return layer.trainable and not isinstance(layer, keras.layers.InputLayer)
 
     visit(model, set())
-
-
-def follow_flags(model: keras.Model, before: list[bool]) -> None:
-    """Makes a compiled model train what is trainable now."""
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is None:
-        return
-    _keras.sync_state(model)
-    _optimizers.separate_averages(model)
-    is_changed = flags(model) != before
-    if isinstance(model, _keras.BuildsItself):
-        is_changed = True  # It finds each optimizer's variables again, as it makes its step.
-    elif optimizer.built:
-        is_changed |= _optimizers.build(model, optimizer, model.trainable_variables)
-    if is_changed:
-        _optimizers.retrace(model)
-        _keras.keep_assignments(model)
 
 
 def _to_set(layer: keras.Layer, trainable: bool) -> list[keras.Variable]:

@@ -33,17 +33,29 @@ def name_of(loss: keras.Loss) -> str:
     return automatic[1] if automatic else loss.name
 
 
+def is_from_keras(loss: keras.Loss) -> bool:
+    """Such a loss takes one tensor each of labels and predictions, and no structure."""
+    origin = loss.function if isinstance(loss, FunctionLoss) else type(loss)
+    return getattr(origin, "__module__", "").startswith("keras.")
+
+
 def evaluate(name: str, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
     """A term's value, in float32 at least."""
-    is_nested = keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)
-    origin = loss.function if isinstance(loss, FunctionLoss) else type(loss)
-    if is_nested and getattr(origin, "__module__", "").startswith("keras."):
+    if (keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred)) and is_from_keras(loss):
+        tensors = keras.tree.flatten([y_true, y_pred])
+        if len(tensors) != 2:
+            raise ValueError(
+                f"The loss {name!r} takes one tensor each of labels and predictions, but a term "
+                "gets their whole structures. Wrap it in a function that picks its parts, or "
+                "compile with a dict that has a loss for each output, or with a list for each: "
+                "`[['mse'], ['mae']]`."
+            )
+        y_true, y_pred = tensors
+    if keras.tree.is_nested(sample_weight):
         raise ValueError(
-            f"The loss {name!r} takes one tensor each of labels and predictions, but a term gets "
-            "their whole structures. Wrap it in a function that picks its parts, or compile with a "
-            "dict that has a loss for each output."
+            f"`sample_weight` must be one array, or a dict with one for each term such as {name!r}."
+            f" Received: {keras.tree.map_structure(lambda _: '...', sample_weight)}"
         )
-    check_sample_weight(name, sample_weight)
     with _masked_like_outputs(name, loss, y_pred):
         value = loss(y_true, y_pred, sample_weight)
     if tuple(value.shape) != ():
@@ -51,14 +63,6 @@ def evaluate(name: str, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weigh
             f"Each term must reduce to a scalar, but {name!r} has reduction={loss.reduction!r}."
         )
     return widened(value)
-
-
-def check_sample_weight(name: str, sample_weight: Any) -> None:
-    if keras.tree.is_nested(sample_weight):
-        raise ValueError(
-            f"The loss {name!r} gets all outputs at once, so `sample_weight` must be one array. "
-            "Put weights for each output among the labels."
-        )
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from keras import ops
 from kerasx import _keras
 from kerasx._messages import warn
 from kerasx._model._arrays import widened
-from kerasx.losses import _distances
+from kerasx.losses import _distances, _replicas
 
 
 def serializable(item: Any) -> Any:
@@ -60,10 +60,11 @@ class TripletLoss(keras.Loss):
         margin = self.margin
         if not isinstance(margin, float):
             margin = ops.cast(margin, embeddings.dtype)
-        sums, counts = self.anchor_terms(labels, embeddings, margin)
+        sums, counts = self.anchor_terms(*_replicas.whole_batch(labels, embeddings), margin)
         if sample_weight is not None:
-            weights = ops.cast(ops.convert_to_tensor(sample_weight), sums.dtype)
-            sums = sums * ops.reshape(weights, (-1,))
+            weights = ops.reshape(ops.cast(ops.convert_to_tensor(sample_weight), sums.dtype), (-1,))
+            own = ops.broadcast_to(weights, ops.shape(labels))
+            sums = sums * _replicas.whole_batch(own)[0]
         return ops.sum(sums) / ops.cast(ops.maximum(ops.sum(counts), 1), sums.dtype)
 
     def get_config(self) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """A weighted sum of losses."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +20,15 @@ from kerasx.losses import _terms
 from kerasx.losses._live import Live
 
 Weight: TypeAlias = float | LearningRateSchedule
+
+
+@dataclasses.dataclass
+class Drive:
+    """What a model lends to a `Combined` for a while, and the terms of each call meanwhile."""
+
+    step: Any = None
+    log_variances: Any = None
+    calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 @keras.saving.register_keras_serializable("kerasx")
@@ -68,26 +79,33 @@ class Combined(keras.Loss):
         self._fixed = Live(np.array(list(self._first.values()), "float32"))
         self._step = Live(np.zeros((), "int32"))
         self._has_callback = False
-        self._model_step: Any = None
+        # By thread, as TensorFlow's replicas take turns within a loss that spans them.
+        self._drives: dict[int, Drive] = {}
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if self.weighting:
+        drive = self._drive
+        if self.weighting and drive.log_variances is None:
             raise ValueError(
                 f"`weighting={self.weighting!r}` has variables to learn, so the `Combined` must be "
-                "the whole `loss` of a `kerasx.models.Supervised`."
+                "in the `loss` of a `kerasx.models.Supervised`."
             )
-        return self.total(list(self.terms(y_true, y_pred, sample_weight).values()))
+        divided = self.terms(y_true, y_pred, sample_weight)
+        terms = {name: _keras.undivided(value) for name, value in divided.items()}
+        drive.calls.append(terms)
+        return _keras.divided(self.total(list(terms.values()), drive.log_variances))
 
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
-        """Each term's value by name, before its weight."""
+        """Each term's value by name, before its weight. `sample_weight` may be a dict by name."""
+        if not (isinstance(sample_weight, Mapping) and set(sample_weight) == set(self.names)):
+            sample_weight = dict.fromkeys(self.names, sample_weight)
         return {
-            name: _terms.evaluate(name, loss, y_true, y_pred, sample_weight)
+            name: _terms.evaluate(name, loss, y_true, y_pred, sample_weight[name])
             for name, loss in self.losses.items()
         }
 
     def total(self, terms: Sequence[Any], log_variances: Any = None) -> Any:
         """The weighted sum of the values that `terms` gave."""
-        is_driven = self._has_callback or self._model_step is not None
+        is_driven = self._has_callback or self._drive.step is not None
         if self.has_schedules and not (is_driven or _keras.is_inferring_shapes()):
             raise ValueError(
                 f"The weights of {list(self._schedules)} are schedules, which need the step: pass "
@@ -136,14 +154,18 @@ class Combined(keras.Loss):
     def has_schedules(self) -> bool:
         return bool(self._schedules)
 
-    @contextlib.contextmanager
-    def at_step(self, step: Any) -> Iterator[None]:
+    def at_step(self, step: Any) -> contextlib.AbstractContextManager[None]:
         """Has the schedules read this tensor or variable for a while."""
-        self._model_step = step
+        return self.driven_by(Drive(step))
+
+    @contextlib.contextmanager
+    def driven_by(self, drive: Drive) -> Iterator[None]:
+        """For a model that keeps the step and the learned weights, and logs the terms."""
+        self._drives[threading.get_ident()] = drive
         try:
             yield
         finally:
-            self._model_step = None
+            self._drives.pop(threading.get_ident(), None)
 
     def get_config(self) -> dict[str, Any]:
         # Lists, as Keras doesn't keep the order of a dict.
@@ -162,6 +184,10 @@ class Combined(keras.Loss):
         combined._step.write(np.array(step, "int32"))
         return combined
 
+    @property
+    def _drive(self) -> Drive:
+        return self._drives.get(threading.get_ident()) or Drive()
+
     def _numbers(self) -> dict[str, float]:
         return dict(zip(self.names, self._fixed.value.tolist(), strict=True))
 
@@ -169,7 +195,7 @@ class Combined(keras.Loss):
         fixed = self._fixed.read()
         if not self._schedules:
             return fixed
-        step = self._step.read() if self._model_step is None else self._model_step
+        step = self._step.read() if self._drive.step is None else self._drive.step
         step = ops.convert_to_tensor(step)
         values = [self._schedules[n](step) if n in self._schedules else 0.0 for n in self.names]
         scheduled = ops.stack([ops.cast(ops.convert_to_tensor(v), "float32") for v in values])

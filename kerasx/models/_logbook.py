@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from kerasx import _keras
+from kerasx._messages import warn
 from kerasx._model._named_optimizers import members_of
 from kerasx.models import _backend
 from kerasx.models._step import OptimizerName, Step, add_up, regularizers, scalar
@@ -22,6 +23,7 @@ class Logbook:
         self.term_names: set[str] = set()
         self.has_compiled_metrics = False
         self._means: list[str] = []
+        self._warnings: dict[str, str] = {}  # By the name of the tracker that counts their cause.
 
     def plan(self, step: Step, logs: Mapping[str, Any], metric_names: Collection[str]) -> None:
         """Makes the trackers that a rehearsal has shown a need for."""
@@ -36,10 +38,12 @@ class Logbook:
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 wanted[_named(update.optimizer, "skipped_steps")] = keras.metrics.Sum
                 wanted[_named(update.optimizer, "loss_scale")] = keras.metrics.Mean
+        self._warnings = {f"warning_{n}": message for n, message in enumerate(step.warnings)}
+        wanted.update(dict.fromkeys(self._warnings, keras.metrics.Sum))
         self.trackers = {n: self.trackers.get(n) or kind(name=n) for n, kind in wanted.items()}
         losses = [n for n in self._means if n in step.term_names or n.endswith("_loss")]
         self.directions = _keras.LowerIsBetter([self.trackers[name] for name in losses])
-        self.names = [*results, *logs, *self.trackers]
+        self.names = [*results, *logs, *(n for n in wanted if n not in self._warnings)]
 
     def record(
         self, step: Step, logs: Mapping[str, Any], loss_tracker: keras.Metric, batch_size: Any
@@ -65,7 +69,16 @@ class Logbook:
                 scale.update_state(
                     members_of(step.model.optimizer)[update.optimizer].scale_loss(1.0)
                 )
-        return {**results, **{name: tracker.result() for name, tracker in self.trackers.items()}}
+        for name, message in self._warnings.items():
+            self.trackers[name].update_state(ops.cast(step.warnings.get(message, 0), "float32"))
+        logged = (name for name in self.trackers if name not in self._warnings)
+        return {**results, **{name: self.trackers[name].result() for name in logged}}
+
+    def warn_of(self, results: Mapping[str, Any]) -> None:
+        """Gives the warnings that the batches have called for, as a compiled step can't."""
+        for name, message in self._warnings.items():
+            if results.get(name):
+                warn(message)
 
 
 def logs_of(step: Step, returned: Any, training_terms: Collection[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _keras
+from kerasx._keras._added_losses import AddedLosses
 from kerasx._model._arrays import widened
 from kerasx.models import _backend
 
@@ -30,6 +30,7 @@ class Update:
 @dataclasses.dataclass
 class Step:
     model: keras.Model
+    added_losses: AddedLosses
     training: bool = True
     # A rehearsal takes no gradients and applies none. It shows which variables and logs there are.
     is_rehearsal: bool = False
@@ -44,6 +45,8 @@ class Step:
     updates: list[Update] = dataclasses.field(default_factory=list)
     metric_results: dict[str, Any] | None = None
     has_stale_results: bool = False
+    # Warnings that depend on the data, each with whether this batch calls for it.
+    warnings: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Of each optimizer's last gradients: their loss until they are applied, and their soundness.
     _unapplied: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
     _is_finite: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
@@ -51,7 +54,7 @@ class Step:
     def evaluate(self, loss_fn: LossFn, variables: Variables, has_aux: bool) -> tuple[Any, Any]:
         """Returns the total, with regularizers and `add_loss` terms, and `loss_fn`'s result."""
         results = self.metric_results
-        with _keras.collecting_losses(self.model) as added:
+        with self.added_losses.collecting(self.model) as added:
             result = loss_fn()
         # On JAX, what was read in there belongs to the trace of the gradient.
         self.has_stale_results |= self.metric_results is not results

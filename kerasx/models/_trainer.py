@@ -10,8 +10,11 @@ from typing import Any
 
 import keras
 from keras import ops
+from keras.layers import RNN
 
 from kerasx import _keras
+from kerasx._keras._added_losses import AddedLosses
+from kerasx._keras._lent_state import RemembersLentState
 from kerasx._messages import warn
 from kerasx._model import _building, _generators, _optimizers, _places
 from kerasx._model._named_optimizers import members_of
@@ -38,6 +41,7 @@ class Progress:
         self.train, self.test = Phase(training=True), Phase(training=False)
         self.phase = self.train
         self.trainable: list[int] | None = None  # What the traced training step updates.
+        self.added_losses = AddedLosses()
         self._steps: dict[int, Step] = {}
 
     @property
@@ -53,7 +57,20 @@ class Progress:
             del self._steps[threading.get_ident()]
 
 
-class PortableTrainer(_keras.BuildsItself, keras.Model):
+def _surviving_errors(method: Callable[..., Any]) -> Any:
+    """On JAX, Keras's own method leaves the variables without their values if a step fails."""
+
+    @functools.wraps(method)
+    def call(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(super(PortableTrainer, model), method.__name__)(*args, **kwargs)
+        finally:
+            _keras.sync_state(model)
+
+    return call
+
+
+class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
     """Rehearses each step once, to build what it needs, and hands Keras a native form of it.
 
     Its private names are mangled, as users' subclasses share the namespace.
@@ -126,6 +143,7 @@ class PortableTrainer(_keras.BuildsItself, keras.Model):
         try:
             return super().fit(*args, **kwargs)
         finally:
+            _keras.sync_state(self)
             _optimizers.separate_averages(self)
 
     @functools.wraps(keras.Model.evaluate)
@@ -137,6 +155,19 @@ class PortableTrainer(_keras.BuildsItself, keras.Model):
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         with self.__testing():
             return super().test_on_batch(*args, **kwargs)
+
+    train_on_batch = _surviving_errors(keras.Model.train_on_batch)
+    predict = _surviving_errors(keras.Model.predict)
+    predict_on_batch = _surviving_errors(keras.Model.predict_on_batch)
+
+    @property
+    def non_trainable_variables(self) -> list[keras.Variable]:
+        """With the states of stateful RNNs, which Keras leaves out, and so loses on JAX."""
+        listed = super().non_trainable_variables
+        known = set(map(id, listed))
+        rnns = (each for each in _places.layer_places(self).values() if isinstance(each, RNN))
+        states = (state for rnn in rnns if rnn.stateful for state in keras.tree.flatten(rnn.states))
+        return listed + [each for each in states if each is not None and id(each) not in known]
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is None or force:
@@ -179,9 +210,12 @@ class PortableTrainer(_keras.BuildsItself, keras.Model):
         return dict(results)
 
     def get_metrics_result(self) -> dict[str, Any]:
-        names = self._kerasx.phase.logbook.names
+        logbook = self._kerasx.phase.logbook
+        results = super().get_metrics_result()
+        logbook.warn_of(results)
         # Copies: on PyTorch a `Sum` returns its own variable, which validation then resets.
-        return {n: ops.copy(v) for n, v in super().get_metrics_result().items() if n in names}
+        logged = (name for name in results if name in logbook.names)
+        return {name: keras.tree.map_structure(ops.copy, results[name]) for name in logged}
 
     def __keras_metrics(self) -> list[keras.Metric]:
         own = [_keras.loss_tracker(self), *self._kerasx.phase.logbook.trackers.values()]
@@ -286,7 +320,9 @@ class PortableTrainer(_keras.BuildsItself, keras.Model):
         self, portable: Callable[[Any], Any], data: Any, phase: Phase, is_rehearsal: bool
     ) -> tuple[Step, dict[str, Any]]:
         progress, previous = self._kerasx, self._kerasx.step
-        progress.step = step = Step(self, phase.training, is_rehearsal, progress.diagnostics)
+        progress.step = step = Step(
+            self, progress.added_losses, phase.training, is_rehearsal, progress.diagnostics
+        )
         if phase.training and not is_rehearsal and _backend.replicas() > 1:
             rows = ops.cast(_rows(data), "float32")
             step.share = rows / _backend.sum_over_replicas([ops.copy(rows)])[0]

@@ -1,18 +1,20 @@
 """Trains any Keras model on a sum of losses that each see everything."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+import inspect
 from typing import Any
 
 import keras
 from keras import ops
 
 from kerasx import _keras
+from kerasx._keras._output_losses import output_losses
 from kerasx._messages import check_choice
 from kerasx._model import _optimizers
 from kerasx.losses import _terms
 from kerasx.losses.combined import Combined
+from kerasx.models import _sample_weights
+from kerasx.models._loss_state import LossState
 from kerasx.models.step_model import StepModel
 
 
@@ -21,8 +23,8 @@ class Supervised(StepModel):
     """Wraps a model so that a list of losses is summed, and each term is logged.
 
     In `compile`, a list as `loss` is a `Combined`, whose terms each get the whole structure of
-    labels and of predictions. A dict gives a loss for each output, as in Keras. Loss scaling is
-    that of `StepModel`.
+    labels and of predictions. A dict gives a loss for each output, as in Keras, and so does a list
+    of Keras's own losses for several outputs. Loss scaling is that of `StepModel`.
 
     Examples:
         >>> network = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
@@ -67,7 +69,7 @@ class Supervised(StepModel):
         **kwargs: Any,
     ) -> None:
         """As `StepModel.compile`. With a list as `loss`, `loss_weights` are those of `Combined`."""
-        if isinstance(loss, list | tuple):
+        if isinstance(loss, list | tuple) and not _is_by_output(loss, self.network):
             loss, loss_weights = Combined(loss, loss_weights), None
         elif isinstance(loss, Combined) and loss_weights is not None:
             raise ValueError(
@@ -80,9 +82,13 @@ class Supervised(StepModel):
 
     @functools.wraps(StepModel.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.loss, Combined):
-            _terms.check_sample_weight(self.loss.names[0], kwargs.get("sample_weight"))
+        self._check_weights(inspect.signature(super().fit).bind(*args, **kwargs).arguments)
         return super().fit(*args, **kwargs)
+
+    @functools.wraps(StepModel.evaluate)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_weights(inspect.signature(super().evaluate).bind(*args, **kwargs).arguments)
+        return super().evaluate(*args, **kwargs)
 
     def train_step(self, data: Any) -> Any:
         _, (terms, y, y_pred) = self.minimize(lambda: self._forward(data, True), has_aux=True)
@@ -95,16 +101,22 @@ class Supervised(StepModel):
         return self._logs(data, terms, y, y_pred)
 
     def term_weights(self) -> dict[str, float]:
-        """The weight that each term of a list or `Combined` has now, scheduled and learned too."""
-        if not isinstance(self.loss, Combined):
-            return {}
+        """The weight that each term of a list or `Combined` has now, scheduled and learned too.
+
+        The terms of one output's `Combined` are named `<output>_<term>`.
+        """
         _keras.sync_state(self)
-        with self.loss_state.driving(self.loss):
-            weights = self.loss.get_weights()
-        if (learned := self.loss_state.log_variances) is not None:
-            factors = ops.convert_to_numpy(ops.exp(-learned)).tolist()
-            return {name: w * f for (name, w), f in zip(weights.items(), factors, strict=True)}
-        return weights
+        found = {}
+        with self.loss_state.driving(self.loss) as drives:
+            for path, loss in keras.tree.flatten_with_path(self.loss):
+                if not isinstance(loss, Combined):
+                    continue
+                factors = [1.0] * len(loss.names)
+                if (learned := drives[id(loss)].log_variances) is not None:
+                    factors = ops.convert_to_numpy(ops.exp(-learned)).tolist()
+                for (name, weight), factor in zip(loss.get_weights().items(), factors, strict=True):
+                    found[f"{self._output_at(path)}_{name}" if path else name] = weight * factor
+        return found
 
     def get_config(self) -> dict[str, Any]:
         network = keras.saving.serialize_keras_object(self.network)
@@ -123,22 +135,46 @@ class Supervised(StepModel):
             return {}, ({}, y, y_pred)  # The network's `add_loss` terms are all there is.
         if y is None:
             y = self._targets(x, y_pred)
-        terms = {}
-        # Keras repeats one array of weights for each of the labels.
-        row_weights = keras.tree.flatten(sample_weight)[0]
-        with self.loss_state.driving(self.loss):
+        with self.loss_state.driving(self.loss) as drives:
             if isinstance(self.loss, Combined):
-                values = self.loss.terms(y, y_pred, row_weights)
-                terms = {f"{name}_loss": _keras.undivided(v) for name, v in values.items()}
-                total = self.loss.total(list(terms.values()), self.loss_state.log_variances)
-            elif not isinstance(self.loss, dict) and _count(y) != _count(y_pred):
+                weights = self._weights_by_term(self.loss.names, sample_weight)
+                total = _keras.undivided(self.loss(y, y_pred, weights))
+                prefixed = [("", self.loss)]
+            elif not keras.tree.is_nested(self.loss) and _count(y) != _count(y_pred):
                 if self._has_loss_weights:
                     raise ValueError("For `loss_weights` with these labels, pass `loss` as a list.")
                 loss = _terms.as_loss(self.loss)
-                total = _keras.undivided(_terms.evaluate(loss.name, loss, y, y_pred, row_weights))
+                [weights] = self._weights_by_term([loss.name], sample_weight).values()
+                total = _keras.undivided(_terms.evaluate(loss.name, loss, y, y_pred, weights))
+                prefixed = []
             else:
                 total = self.compute_loss(x, y, y_pred, sample_weight, training)
+                prefixed = [(f"{name}_", loss) for name, loss in output_losses(self) if drives]
+        terms = {
+            f"{prefix}{name}_loss": value
+            for prefix, loss in prefixed
+            if isinstance(loss, Combined)
+            for name, value in drives[id(loss)].calls.pop(0).items()
+        }
         return total, (terms, y, y_pred)
+
+    def _weights_by_term(self, terms: list[str], sample_weight: Any) -> dict[str, Any]:
+        pairing = _sample_weights.pair(terms, sample_weight, getattr(self, "output_names", ()))
+        if pairing.doubt and (step := self._kerasx.step):
+            step.warnings[pairing.doubt] = _sample_weights.differ(sample_weight)
+        return pairing.by_term
+
+    def _check_weights(self, arguments: dict[str, Any]) -> None:
+        if isinstance(self.loss, Combined):
+            weights, outputs = arguments.get("sample_weight"), getattr(self, "output_names", ())
+            pairing = _sample_weights.pair(self.loss.names, weights, outputs)
+            if not pairing.is_complete:
+                raise ValueError(pairing.doubt)
+
+    def _output_at(self, path: tuple[Any, ...]) -> str:
+        names = getattr(self, "output_names", ())
+        is_position = len(path) == 1 and path[0] in range(len(names))
+        return names[path[0]] if is_position else "/".join(map(str, path))
 
     def _logs(self, data: Any, terms: dict[str, Any], y: Any, y_pred: Any) -> dict[str, Any]:
         x, _, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -154,37 +190,12 @@ class Supervised(StepModel):
         )
 
 
-class LossState(keras.Layer):
-    """What a `Combined` needs in the model's own state. It has no variable that isn't needed."""
-
-    def __init__(self) -> None:
-        super().__init__(name="loss_state", dtype="float32")
-        self.step: keras.Variable | None = None
-        self.log_variances: keras.Variable | None = None
-        self.built = True
-
-    def reset(self, loss: Any) -> None:
-        for name in ("step", "log_variances"):
-            if getattr(self, name) is not None:
-                delattr(self, name)
-                setattr(self, name, None)
-        if any(each.has_schedules for each in _combined_in(loss)):
-            self.step = self.add_weight(
-                (), "zeros", "int32", trainable=False, aggregation="only_first_replica", name="step"
-            )
-        if isinstance(loss, Combined) and loss.weighting:
-            self.log_variances = self.add_weight((len(loss.names),), "zeros", name="log_variances")
-
-    @contextlib.contextmanager
-    def driving(self, loss: Any) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for combined in _combined_in(loss) if self.step is not None else ():
-                stack.enter_context(combined.at_step(self.step))
-            yield
-
-
-def _combined_in(loss: Any) -> list[Combined]:
-    return [each for each in keras.tree.flatten(loss) if isinstance(each, Combined)]
+def _is_by_output(losses: Any, network: keras.Layer) -> bool:
+    """Whether a list has a loss for each output, as some of them can't take all outputs at once."""
+    if any(each is None or keras.tree.is_nested(each) for each in losses):
+        return True
+    has_several = len(getattr(network, "output_names", ())) > 1
+    return has_several and any(_terms.is_from_keras(_terms.as_loss(each)) for each in losses)
 
 
 def _count(structure: Any) -> int:

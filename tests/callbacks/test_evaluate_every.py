@@ -4,6 +4,7 @@ import pytest
 
 import kerasx
 from kerasx.callbacks import EvaluateEvery, ModelCheckpoint, TensorBoard
+from kerasx.checkpoints._storage import _codec
 from tests.events import curves
 from tests.support import VALIDATION, At, Crash, X, Y, batches, bits, classifier, linear, train
 
@@ -60,6 +61,35 @@ def test_validation_data_has_the_last_word_in_an_epoch():
     model, evaluate = linear(), EvaluateEvery((X, Y), 4)
     history = train(model, after=[evaluate], epochs=1, validation_data=VALIDATION).history
     assert history["val_loss"] == [model.evaluate(*VALIDATION, verbose=0)]
+
+
+def test_frozen_and_quantized_weights_are_not_copied(monkeypatch):
+    frozen, quantized = keras.layers.Dense(50, trainable=False), keras.layers.Dense(60)
+    layers = [frozen, keras.layers.BatchNormalization(), quantized, keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    quantized.quantize("int8")
+    model.compile("sgd", "mse")
+    shapes, copy = set(), keras.ops.copy
+    monkeypatch.setattr(keras.ops, "copy", lambda x: shapes.add(tuple(x.shape)) or copy(x))
+    model.fit(X[:8], Y[:8], callbacks=[EvaluateEvery(VALIDATION, 1)], verbose=0)
+    assert (50,) in shapes, "the moving statistics"
+    assert not shapes & {(4, 50), (50, 60)}
+
+
+def test_a_long_run_has_one_growing_array_as_its_state():
+    results = [(step, {"val_loss": 1 / step, "val_gap": float("inf")}) for step in range(1, 2001)]
+    evaluate, restarted = EvaluateEvery(VALIDATION, 1), EvaluateEvery(VALIDATION, 1)
+    states = []
+    for count in (1000, 2000):
+        evaluate.load_state_dict({"results": results[:count]})  # As 0.1.0 saved them.
+        arrays = {}
+        node = _codec.encode(evaluate.state_dict(), "state", arrays)
+        [(key, values)] = arrays.items()
+        assert key.endswith(_codec.GROWS)
+        states.append(values.tobytes())
+    assert states[1].startswith(states[0]), "so the pieces that are written already stay"
+    restarted.load_state_dict(_codec.decode(node, arrays))
+    assert restarted.results == results
 
 
 def test_bad_input():

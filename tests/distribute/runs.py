@@ -14,7 +14,7 @@ import kerasx
 from kerasx import callbacks
 from kerasx.data import Batches, ClassBalanced
 from kerasx.distribute import scope
-from kerasx.losses import Combined
+from kerasx.losses import Combined, TripletHardLoss, TripletSemiHardLoss
 from tests.support import BACKEND, At, Crash, X, Y, kill, outcome, train
 
 TARGETS = Y[:, None].astype("float32")
@@ -78,6 +78,30 @@ def losses_and_weights(rows=36):
     return [*model.network.get_weights(), *map(history.get, ["loss", "mae_loss", "gradient_norm"])]
 
 
+class Penalized(keras.Layer):
+    def call(self, inputs):
+        self.add_loss(0.1 * ops.mean(ops.square(inputs)))
+        return inputs
+
+
+def mined(rows=16):
+    """Each replica's own rows hold fewer triplets than the batch does, and other ones."""
+    found = []
+    for is_wrapped, loss in ((False, TripletHardLoss()), (True, TripletSemiHardLoss())):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), Penalized()])
+        if is_wrapped:
+            rising = keras.optimizers.schedules.PolynomialDecay(0.5, 8, 1.0)
+            model, loss = kerasx.models.Supervised(model), Combined([loss], [rising])
+        else:
+            model.pop()
+        model.compile(keras.optimizers.SGD(0.5), loss)
+        data = Batches(X[:rows], Y[:rows], np.abs(X[:rows, 0]), batch_size=8, shuffle=False)
+        found += [model.fit(data, verbose=0).history["loss"], model.get_weights()[0]]
+    assert "add_loss" not in vars(model.network.layers[-1])
+    return found
+
+
 def assert_close(two, one):
     for actual, expected in zip(two, one, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
@@ -131,14 +155,14 @@ def on_two_devices():
         pass
     rows = 33 if BACKEND == "tensorflow" else 36  # There, one replica gets none of the last batch.
     with scope(8) as devices:
-        two = losses_and_weights(rows)
+        two = losses_and_weights(rows) + mined(rows - 18)
         whole = everything("whole")
         with pytest.raises(Crash):
             everything("parts", At(batch=5))
         assert outcome(everything("parts")) == outcome(whole)
         plain_run("moved", epochs=1)
     assert devices == 2
-    assert_close(two, losses_and_weights(rows))
+    assert_close(two, losses_and_weights(rows) + mined(rows - 18))
     plain_run("moved", epochs=2)
     with scope():
         moved = plain_run("moved", epochs=3)
@@ -173,7 +197,7 @@ def uninterrupted(rank):
         )
         model.fit(Batches(X[:8], TARGETS[:8], batch_size=4), callbacks=[watch], verbose=0)
         whole = [outcome(everything(f"whole{n}", is_wrapped=n)) for n in (0, 1)]
-        return shares, losses_and_weights(), whole, batch_losses
+        return shares, losses_and_weights() + mined(), whole, batch_losses
 
 
 def interrupted(rank, number=None, batch=None):

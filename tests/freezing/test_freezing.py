@@ -7,7 +7,7 @@ from kerasx import KerasxWarning, freeze, unfreeze
 from kerasx.callbacks import FreezeSchedule
 from kerasx.models import Supervised
 from tests.models.test_adversarial import gan
-from tests.support import VALIDATION, At, Crash, X, Y, batches, outcome, train
+from tests.support import VALIDATION, At, Crash, X, Y, batches, bits, outcome, train
 
 
 @pytest.fixture(scope="module")
@@ -244,10 +244,61 @@ def test_a_models_own_weights():
     assert unfreeze(model).trainable_parameters == model.count_params()
 
 
-def test_a_step_model_notices_a_change_to_its_network():
+def test_a_step_model_notices_a_flag_that_was_set_by_hand():
     model = layered("adam", wrap=Supervised)
     model.fit(X, Y, verbose=0)
-    freeze(model.network, "first")
+    model.network.get_layer("first").trainable = False
     before = weights_of(model, "first")
     model.fit(X, Y, verbose=0)
     np.testing.assert_equal(weights_of(model, "first"), before)
+
+
+def test_a_change_through_a_part_equals_one_through_the_whole_within_fit():
+    """The layers have the same shapes, so values that JAX hands back could change places."""
+
+    def fit(pick):
+        keras.utils.set_random_seed(0)
+        part = keras.Sequential([keras.layers.Dense(4, name=name) for name in ("first", "second")])
+        model = keras.Sequential([keras.Input((4,)), part])
+        freeze(model, "second")
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.5), "mse")
+        seen = {}
+
+        class Swap(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                if batch == 1:
+                    freeze(pick(model), "first")
+                    unfreeze(pick(model), "second")
+                    seen.update({name: weights_of(part, name) for name in ("first", "second")})
+
+        second = weights_of(part, "second")
+        model.fit(X[:32], X[:32], 8, shuffle=False, callbacks=[Swap()], verbose=0)
+        np.testing.assert_equal(seen, {"first": weights_of(part, "first"), "second": second})
+        assert (weights_of(part, "second")[0] != second[0]).any()
+        return outcome(model)
+
+    assert fit(lambda model: model.layers[0]) == fit(lambda model: model)
+
+
+def test_a_model_that_shares_layers_follows_and_a_compiled_part_keeps_its_optimizer():
+    model = layered("adam")
+    model.fit(X, Y, batch_size=64, verbose=0)
+    freeze(keras.Model(model.inputs, model.get_layer("first").output), "first")
+    before = weights_of(model, "first")
+    model.fit(X, Y, batch_size=64, verbose=0)
+    np.testing.assert_equal(weights_of(model, "first"), before)
+    before = bits(model)
+    freeze(keras.Sequential([model]), "net")
+    assert bits(model) == before
+
+
+def test_a_schedule_leaves_alone_what_no_stage_names():
+    model = layered("sgd")
+    model.get_layer("first").trainable = False
+    before = weights_of(model, "first")
+    arguments = {"x": X, "y": Y, "batch_size": 64, "epochs": 2, "verbose": 0}
+    model.fit(**arguments, callbacks=[FreezeSchedule({0: "second", 1: []})])
+    assert training(model) == {"norm", "second", "head"}
+    np.testing.assert_equal(weights_of(model, "first"), before)
+    with pytest.warns(KerasxWarning, match="epoch 1 changes nothing.*'first' stay frozen"):
+        model.fit(**arguments, callbacks=[FreezeSchedule({1: []})])

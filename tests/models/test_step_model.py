@@ -314,3 +314,28 @@ def test_the_habits_of_keras_examples():
     history = model.fit(X, TARGETS, validation_data=(X, TARGETS), verbose=0).history
     assert history["rows"] == history["val_rows"] == [37]
     assert history["val_loss"] == pytest.approx(history["loss"])
+
+
+def test_a_failed_step_leaves_the_model_as_it_was():
+    model = Regressor()
+    model.compile("adam")
+    model.fit(X, TARGETS, batch_size=64, verbose=0)
+    narrow = X[:, :3]
+    failures = [
+        lambda: model.fit(narrow, TARGETS, verbose=0),
+        lambda: model.train_on_batch(narrow, TARGETS),
+        lambda: model.evaluate(narrow, TARGETS, verbose=0),
+        lambda: model.predict(X, verbose=0),  # It has no `call`.
+        lambda: model.predict_on_batch(X),
+    ]
+    model.evaluate(X, TARGETS, batch_size=64, verbose=0)
+    for number, fail in enumerate(failures):
+        with pytest.raises((ValueError, NotImplementedError)):
+            fail()
+        kernel, bias = model.get_weights()
+        model.set_weights([kernel, bias + number])
+        before = bits(model)
+        model.evaluate(X, TARGETS, batch_size=64, verbose=0)
+        assert bits(model) == before
+    model.fit(X, TARGETS, batch_size=64, verbose=0)
+    assert model.optimizer.iterations.numpy() == 2

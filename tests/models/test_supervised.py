@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from keras import ops
 
-from kerasx import checkpoints
+from kerasx import KerasxWarning, checkpoints
+from kerasx.data import Batches
 from kerasx.losses import Combined
 from kerasx.models import Supervised
 from tests.support import (
@@ -151,7 +152,7 @@ def test_a_list_is_summed_and_each_term_sees_everything():
     }
     expected["loss"] = 2 * expected["kind_loss"] + 0.5 * expected["gap_loss"]
     assert {name: values[0] for name, values in logs.items()} == pytest.approx(expected, rel=1e-5)
-    model.compile("sgd", ["mse", "mae"])
+    model.compile("sgd", Combined(["mse", "mae"]))
     with pytest.raises(ValueError, match="dict that has a loss for each output"):
         model.fit(X, (X[:, 0], X[:, 1]), verbose=0)
 
@@ -275,5 +276,107 @@ def test_a_term_over_several_outputs_gets_their_mask_and_can_be_monitored():
     x, y = np.array([[1, 0]]), np.array([[[2.0], [100.0]]])
     stop = keras.callbacks.EarlyStopping("first_loss")
     assert model.fit(x, y, epochs=5, callbacks=[stop], verbose=0).history["first_loss"] == [4, 4]
-    with pytest.raises(ValueError, match="`sample_weight` must be one array"):
-        model.fit(x, y, sample_weight=(np.ones(1), np.ones(1)))
+
+
+LABELS = {"kind": X[:, :1], "box": X[:, 1:2]}
+BY_OUTPUT = {"kind": WEIGHTS, "box": 3 * WEIGHTS[::-1]}
+
+
+def heads_by_name():
+    network = two_heads()
+    return keras.Model(network.input, dict(zip(network.output_names, network.outputs, strict=True)))
+
+
+def error_of(key):
+    return lambda y, p: keras.losses.mean_squared_error(y[key], p[key])
+
+
+@pytest.mark.parametrize(
+    ("make_network", "terms", "arrange"),
+    [
+        (heads_by_name, {"kind": "kind", "box": "box"}, dict),
+        (two_heads, {"first": 0, "second": 1}, lambda parts: tuple(parts.values())),
+        (two_heads, {"box": 1, "kind": 0}, lambda parts: tuple(parts.values())),
+    ],
+    ids=["by key", "by position", "by the output's name"],
+)
+def test_each_term_gets_the_sample_weights_of_its_output(make_network, terms, arrange):
+    stock, ours = make_network(), Supervised(make_network())
+    stock.compile("sgd", "mse")
+    ours.compile("sgd", Combined({name: error_of(key) for name, key in terms.items()}))
+    labels, weights = arrange(LABELS), arrange(BY_OUTPUT)
+    for model in (stock, ours):
+        model.fit(X, labels, sample_weight=weights, shuffle=False, batch_size=64, verbose=0)
+    assert_close(ours, stock)
+    expected = stock.evaluate(X, labels, sample_weight=weights, verbose=0)[0]
+    data = Batches(X, labels, weights, shuffle=False)
+    assert ours.evaluate(data, verbose=0)[0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_guess_at_a_terms_sample_weights_is_never_silent():
+    model = Supervised(heads_by_name())
+    model.compile("sgd", Combined({"a": error_of("box"), "b": error_of("kind")}))
+    with pytest.warns(KerasxWarning, match="order of its keys: {'a': 'box', 'b': 'kind'}"):
+        guessed = model.evaluate(X, LABELS, sample_weight=BY_OUTPUT, verbose=0)[0]
+    model.network.compile("sgd", "mse")
+    expected = model.network.evaluate(X, LABELS, sample_weight=BY_OUTPUT, verbose=0)[0]
+    assert guessed == pytest.approx(expected, rel=1e-5)
+
+    model.compile("sgd", Combined({"both": error_of("kind")}))
+    for method in (model.fit, model.evaluate):
+        with pytest.raises(ValueError, match=r"the terms \['both'\] belong to none"):
+            method(X, LABELS, sample_weight=BY_OUTPUT)
+    # Keras repeats one array for each output, which leaves no doubt.
+    logs = model.fit(Batches(X, LABELS, WEIGHTS, batch_size=64), verbose=0).history
+    assert set(logs) == {"loss", "both_loss"}
+    with pytest.warns(KerasxWarning, match="belong to none"):
+        model.fit(Batches(X, LABELS, BY_OUTPUT, batch_size=64), verbose=0)
+
+
+def constant_heads():
+    """They predict 2 and 3."""
+    network = two_heads()
+    network.set_weights([np.zeros((4, 1)), np.array([2.0]), np.zeros((4, 1)), np.array([3.0])])
+    network.trainable = False
+    return Supervised(network)
+
+
+def test_a_combined_for_one_output_is_logged_and_learns_its_weights():
+    ramp = keras.optimizers.schedules.PolynomialDecay(0.0, 100, 1.0)
+    learned = Combined(["mse", "mae"], weighting="uncertainty")
+    model = constant_heads()
+    model.compile(
+        keras.optimizers.SGD(0.5), {"box": Combined(["mse", "mae"], [2.0, ramp]), "kind": learned}
+    )
+    logs = model.fit(X, [np.zeros((len(X), 1))] * 2, batch_size=1, verbose=0).history
+    terms = {"kind_mse": 4, "kind_mae": 2, "box_mse": 9, "box_mae": 3}
+    assert {name: logs[f"{name}_loss"][0] for name in terms} == pytest.approx(terms)
+    weights = {"kind_mse": 1 / 4, "kind_mae": 1 / 2, "box_mse": 2, "box_mae": 0.37}
+    assert model.term_weights() == pytest.approx(weights, rel=1e-3)
+
+
+def test_one_combined_may_serve_several_outputs():
+    model, shared = constant_heads(), Combined(["mse", "mae"])
+    model.compile("sgd", {"box": shared, "kind": shared})
+    zeros = [np.zeros((len(X), 1))] * 2
+    logs = model.evaluate(X, zeros, verbose=0, return_dict=True)
+    assert (logs["kind_mse_loss"], logs["box_mse_loss"], logs["loss"]) == (4, 9, 18)
+    model.compile("sgd", ["mse", shared])
+    assert model.evaluate(X, zeros, verbose=0, return_dict=True)["box_mae_loss"] == 3
+    assert model.term_weights() == {"box_mse": 1, "box_mae": 1}
+
+
+def test_a_stateful_rnn_carries_its_state_from_batch_to_batch():
+    keras.utils.set_random_seed(0)
+    rnn = keras.layers.LSTM(1, stateful=True, unroll=True)
+    model = Supervised(keras.Sequential([keras.Input((2, 2), batch_size=4), rnn]))
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    x, y = X[:12].reshape(12, 2, 2), X[:12, :1]
+    outputs = np.vstack([ops.convert_to_numpy(model.network(each)) for each in np.split(x, 3)])
+    arguments = {"batch_size": 4, "verbose": 0}
+    rnn.reset_state()
+    [loss] = model.fit(x, y, shuffle=False, **arguments).history["loss"]
+    assert loss == pytest.approx(np.mean((outputs - y) ** 2), rel=1e-5)
+    np.testing.assert_allclose(rnn.states[0].numpy(), outputs[-4:], rtol=1e-5)
+    rnn.reset_state()
+    np.testing.assert_allclose(model.predict(x, **arguments), outputs, rtol=1e-5)

@@ -1,0 +1,60 @@
+"""Brings optimizers and traced steps along when layers are frozen or unfrozen."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+import keras
+
+from kerasx import _keras
+from kerasx._model import _optimizers, _places
+
+
+@contextlib.contextmanager
+def followed(model: keras.Layer) -> Iterator[None]:
+    """Afterwards, each compiled model with layers of this one trains what is trainable then."""
+    own = [model] if _is_compiled(model) else []
+    before = [(each, flags(each)) for each in (*own, *_users_of(model))]
+    for each, _ in before:
+        # JAX hands values back by their position among the trainable ones, so this comes first.
+        _keras.sync_state(each)
+    yield
+    for each, earlier in before:
+        is_changed = flags(each) != earlier
+        if is_changed or each is model:
+            _follow(each, is_changed)
+
+
+def flags(model: keras.Layer) -> list[bool]:
+    layers = _places.layer_places(model).values()
+    return [each.trainable for each in (*layers, *model.variables)]
+
+
+def _users_of(model: keras.Layer) -> list[keras.Model]:
+    """The compiled models that contain this one or share layers with it, but not its own parts.
+
+    A layer doesn't know which models it is in, so they are looked for among all live objects.
+    """
+    inside = _layer_ids(model)
+    models = (each for each in gc.get_objects() if issubclass(type(each), keras.Model))
+    others = (each for each in models if id(each) not in inside and _is_compiled(each))
+    return [each for each in others if _layer_ids(each) & inside]
+
+
+def _follow(model: keras.Model, is_changed: bool) -> None:
+    _optimizers.separate_averages(model)
+    if isinstance(model, _keras.BuildsItself):
+        is_changed = True  # It finds each optimizer's variables again, as it makes its step.
+    elif model.optimizer.built:
+        is_changed |= _optimizers.build(model, model.optimizer, model.trainable_variables)
+    if is_changed:
+        _optimizers.retrace(model)
+        _keras.keep_assignments(model)
+
+
+def _is_compiled(model: keras.Layer) -> bool:
+    return getattr(model, "optimizer", None) is not None
+
+
+def _layer_ids(model: keras.Layer) -> set[int]:
+    return set(map(id, _places.layer_places(model).values()))
