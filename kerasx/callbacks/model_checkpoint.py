@@ -1,25 +1,24 @@
 """The checkpoint that resumes by itself."""
 
-import json
 import numbers
-import os
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import inf
+from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import keras
-import numpy as np
 
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._hooks import Logs
 from kerasx._messages import check_choice, check_int, check_positive, warn
+from kerasx.callbacks import _checkpoint_arguments
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints import _start
-from kerasx.checkpoints._destination import Destination, Record
+from kerasx.checkpoints._destination import Destination, Record, infer_mode, is_score
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._schedule import Schedule
-from kerasx.checkpoints._state import _tracking
 from kerasx.data._cycle_feed import CycleFeed
 
 
@@ -81,7 +80,10 @@ class ModelCheckpoint(FitCallback):
         every_n_cycles: In `fit_cycles`, takes the place of `every_n_epochs`.
     """
 
-    _PLUMBING = (*FitCallback._PLUMBING, "_destination", "_is_save_point", "_models")
+    _PLUMBING = (
+        *FitCallback._PLUMBING,
+        *("_current_epoch", "_destination", "_first_filepath", "_is_save_point", "_models"),
+    )
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ class ModelCheckpoint(FitCallback):
         force_learning_rate: bool = False,
     ) -> None:
         super().__init__()
-        self.filepath = _check_filepath(filepath, save_weights_only)
+        self.filepath = _checkpoint_arguments.check_filepath(filepath, save_weights_only)
         if not isinstance(monitor, str):
             raise ValueError(f"`monitor` must name a logged value. Received: monitor={monitor!r}")
         self.monitor = monitor
@@ -115,9 +117,12 @@ class ModelCheckpoint(FitCallback):
         self.save_weights_only = save_weights_only
         if mode not in ("auto", "min", "max"):
             # Keras only warns, too.
-            warn(f'`mode` must be "auto", "min" or "max"; using "auto". Received: mode={mode!r}')
+            warn(
+                f'ModelCheckpoint mode {mode!r} is unknown, so "auto" is used. `mode` must be '
+                '"auto", "min" or "max".'
+            )
         self.mode = mode if mode in ("min", "max") else "auto"
-        self.save_freq = _check_save_freq(save_freq, every_n_epochs)
+        self.save_freq = _checkpoint_arguments.check_save_freq(save_freq, every_n_epochs)
         if not isinstance(initial_value_threshold, numbers.Real | None):
             raise ValueError(
                 "`initial_value_threshold` must be a number. "
@@ -126,7 +131,7 @@ class ModelCheckpoint(FitCallback):
         self.initial_value_threshold: float | None = initial_value_threshold
         check_choice("resume", resume, (True, False, "overwrite"))
         self.resume = resume if isinstance(resume, str) else bool(resume)
-        self.track = _check_track(track)
+        self.track = _checkpoint_arguments.check_track(track, ModelCheckpoint)
         self.max_to_keep = None if max_to_keep is None else check_int("max_to_keep", max_to_keep)
         self.every_n_epochs = check_int("every_n_epochs", every_n_epochs)
         self.every_n_cycles = every_n_cycles
@@ -140,12 +145,13 @@ class ModelCheckpoint(FitCallback):
         if every_seconds is not None:
             check_positive("every_seconds", every_seconds)
         self.background = background
-        self.metadata = _check_metadata(metadata)
-        self.ignore = _check_list("ignore", ignore)
+        self.metadata = _checkpoint_arguments.check_metadata(metadata)
+        self.ignore = _checkpoint_arguments.check_list("ignore", ignore)
         check_choice("force_learning_rate", force_learning_rate, (True, False))
         self.force_learning_rate = bool(force_learning_rate)
         self._destination: Destination | None = None
         self._is_save_point = False
+        self._current_epoch: int | None = None  # It is None outside the epochs of a `fit`.
         self._models: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # It has started on these.
 
     @property
@@ -155,9 +161,23 @@ class ModelCheckpoint(FitCallback):
 
     @best.setter
     def best(self, value: float | None) -> None:
+        if self._current_epoch is not None and _as_float(value) not in (None, inf, -inf):
+            self._place.note_best(_as_float(value))  # A subclass has judged for itself.
+            return
         self.initial_value_threshold = value
         if self._destination:
-            self._destination.record.best = value
+            self._destination.record.best = _as_float(value)
+
+    @property
+    def monitor_op(self) -> Callable[[Any, Any], Any] | None:
+        """Tells whether its first value is better than its second. None if that isn't known."""
+        is_inferred = self.mode == "auto" and self.model is not None
+        mode = infer_mode(self.model, self.monitor) if is_inferred else self.mode
+        return {"min": keras.ops.less, "max": keras.ops.greater}.get(mode or "auto")
+
+    @monitor_op.setter
+    def monitor_op(self, is_better: Callable[[Any, Any], Any] | None) -> None:
+        self.mode = "auto" if is_better is None else "min" if is_better(0.0, 1.0) else "max"
 
     def saved_epochs(self, model: keras.Model) -> int:
         """The epoch at which a `fit` of `model` would go on, by the names of the files alone."""
@@ -168,10 +188,11 @@ class ModelCheckpoint(FitCallback):
     @property
     def async_safe(self) -> bool:
         """Whether Keras may call `on_train_batch_end` in a thread. This class says when not to."""
-        return type(self).on_train_batch_end is ModelCheckpoint.on_train_batch_end
+        hooks = ("on_train_batch_end", "_should_save_on_batch")
+        return all(getattr(type(self), n) is getattr(ModelCheckpoint, n) for n in hooks)
 
     def _prepare(self) -> None:
-        fit = self._fit
+        fit, self._first_filepath = self._fit, self.filepath
         trial = next(iter(fit.find(TrialFolders)), None)  # type: ignore[type-abstract]
         self._destination = destination = Destination(
             Filepath(trial.place(self) if trial else self.filepath),
@@ -184,7 +205,6 @@ class ModelCheckpoint(FitCallback):
             ),
             resume=True if trial or fit.model in self._models else self.resume,
             save_best_only=self.save_best_only,
-            save_weights_only=self.save_weights_only,
             max_to_keep=self.max_to_keep,
             background=self.background and bool(fit.running),
             verbose=self.verbose,
@@ -225,39 +245,113 @@ class ModelCheckpoint(FitCallback):
     def _ready(self) -> None:
         self._models.add(self._fit.model)
 
+    def _epoch_begun(self) -> None:
+        self._current_epoch = self._fit.clock.epoch
+
     def _stepped(self) -> None:
         # Keras counts a short last execution as a whole one, and so do its files' names.
-        self._is_save_point = self._place.schedule.count_batches(
-            self._fit.model.steps_per_execution
-        )
+        place, batches = self._place, self._fit.model.steps_per_execution
+        self._is_save_point = place.schedule.count_batches(batches)
+        place.is_due |= self._is_save_point
 
     def _wants_logs(self) -> bool:
         return self._is_save_point or self.monitor in self._fit.measured
 
+    def _after_epoch(self) -> None:
+        # The state falls due whatever a subclass does in Keras's hooks.
+        if self._destination and self._place.schedule.is_save_epoch(self._fit.clock.epoch):
+            self._place.is_due = True
+
+    def _close(self) -> None:
+        self._current_epoch = None
+
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._fit.is_deferring or not self._wants_logs():
+        fit, logs = self._fit, logs or {}
+        if fit.is_deferring:
             return
-        names, logs = {"epoch": self._fit.clock.epoch + 1, "batch": batch + 1}, logs or {}
-        if self._is_save_point:
-            self._place.save_point(self.model, names, logs, self._awaits_evaluation(logs))
-        else:
-            self._place.save_if_best(self.model, names, logs)
+        if self._should_save_on_batch(batch):
+            self._save_model(epoch=fit.clock.epoch, batch=batch, logs=logs)
+        elif self.monitor in fit.measured:
+            value = self._place.monitored(self.model, logs)
+            if value is None or not self._place.is_better(value):
+                return
+            if self.save_best_only:
+                self._save_model(epoch=fit.clock.epoch, batch=batch, logs=logs)
+            else:
+                self._place.note_best(value)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if self._place.schedule.is_save_epoch(epoch + 1):
-            logs = logs or {}
-            self._place.save_point(
-                self.model, {"epoch": epoch + 1}, logs, self._awaits_evaluation(logs)
-            )
+            self._save_model(epoch=epoch, batch=None, logs=logs or {})
+
+    # The next five have the names and arguments of Keras's, which many subclasses call or replace.
+
+    def _should_save_on_batch(self, batch: int) -> bool:
+        return self._is_save_point
+
+    def _is_improvement(self, monitor_value: float, reference_value: float | None) -> bool:
+        is_better = self.monitor_op
+        return reference_value is None or bool(
+            is_better and is_better(monitor_value, reference_value)
+        )
+
+    def _get_file_path(self, epoch: int, batch: int | None, logs: Logs | None) -> str:
+        filepath = self._filepath()
+        return str(filepath.root / filepath.format(_placeholders(epoch, batch, logs)))
+
+    def _should_save_model(
+        self, epoch: int, batch: int | None, logs: Logs | None, filepath: str
+    ) -> bool:
+        logs, place, values = logs or {}, self._place, _placeholders(epoch, batch, logs)
+        place.save_best_only, place.verbose = self.save_best_only, self.verbose
+        place.record.mode = place.record.mode if self.mode == "auto" else self.mode
+        if self.save_best_only and not is_score(logs.get(self.monitor)):
+            if self._is_scored_by_steps(self.monitor):
+                return False
+            if not self._is_between_validations(self.monitor, values):
+                warn(
+                    f"Can save the best model only with a scalar {self.monitor} in the logs, so "
+                    f"this one is saved unless it would replace the best. The logs have: "
+                    f"{', '.join(logs)}."
+                )
+            if self._filepath().missing(values):
+                return False
+        path = Path(filepath).absolute() if self._filepath().has_keras_files else None
+        return place.judge(self.model, epoch + 1, logs, path)
+
+    def _save_model(self, epoch: int, batch: int | None, logs: Logs | None) -> None:
+        place, filepath = self._place, self._filepath()
+        place.is_due, path = True, self._get_file_path(epoch, batch, logs)
+        if not (self._should_save_model(epoch, batch, logs, path) and filepath.has_keras_files):
+            return
+        values = _placeholders(epoch, batch, logs)
+        for name in filepath.missing(values):
+            if not (self._is_scored_by_steps(name) or self._is_between_validations(name, values)):
+                warn(
+                    f'`filepath` has the placeholder {{{name}}}, which reads "nan" since it is '
+                    f"not among {sorted(values)}. Received: filepath={filepath.text!r}"
+                )
+        place.write_keras_file(self.model, Path(path).absolute(), self.save_weights_only)
 
     @property
     def _place(self) -> Destination:
         assert self._destination
         return self._destination
 
-    def _awaits_evaluation(self, logs: Logs) -> bool:
+    def _filepath(self) -> Filepath:
+        """A subclass may change `filepath` within a `fit`. The states stay where they began."""
+        is_changed = self.filepath != self._first_filepath
+        return Filepath(self.filepath) if is_changed else self._place.filepath
+
+    def _is_scored_by_steps(self, name: str) -> bool:
         scorers = self._fit.find(Scorer)  # type: ignore[type-abstract]
-        return self.monitor not in logs and any(each.may_log(self.monitor) for each in scorers)
+        return any(each.may_log(name) for each in scorers)
+
+    def _is_between_validations(self, name: str, values: Logs) -> bool:
+        running = self._fit.running
+        has_validation = bool(running and running.arguments["validation_data"] is not None)
+        is_skipped = "batch" not in values and not any(key.startswith("val_") for key in values)
+        return has_validation and is_skipped and name.startswith("val_")
 
     def _shared(self) -> list[Any]:
         listed = [*self.track, *self.ignore]
@@ -268,6 +362,10 @@ class ModelCheckpoint(FitCallback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _models=weakref.WeakSet())
+
+
+def _placeholders(epoch: int, batch: int | None, logs: Logs | None) -> dict[str, Any]:
+    return {"epoch": epoch + 1, **({} if batch is None else {"batch": batch + 1}), **(logs or {})}
 
 
 def _as_float(value: float | None) -> float | None:
@@ -283,60 +381,3 @@ def _refuse_stock_tuner(callbacks: Sequence[Any], filepath: str) -> None:
             f"Each trial would go on from the run that another has left at {filepath!r}. Use a "
             "tuner from `kerasx.tuning`, which gives each trial a folder of its own."
         )
-
-
-def _check_filepath(filepath: PathLike, save_weights_only: bool) -> str:
-    parsed = Filepath(filepath)
-    if save_weights_only and parsed.has_keras_files and not parsed.text.endswith(".weights.h5"):
-        raise ValueError(
-            "With `save_weights_only=True`, `filepath` must end in `.weights.h5`, or be a folder. "
-            f"Received: filepath={parsed.text!r}"
-        )
-    return parsed.text
-
-
-def _check_save_freq(save_freq: Any, every_n_epochs: int) -> Literal["epoch"] | int:
-    if save_freq == "epoch":
-        return "epoch"
-    if isinstance(save_freq, bool) or not isinstance(save_freq, numbers.Integral) or save_freq < 1:
-        raise ValueError(
-            f'`save_freq` must be "epoch" or a number of batches. Received: save_freq={save_freq!r}'
-        )
-    if every_n_epochs != 1:
-        raise ValueError(
-            '`every_n_epochs` needs `save_freq="epoch"`. '
-            f"Received: every_n_epochs={every_n_epochs!r}, save_freq={save_freq!r}"
-        )
-    return int(save_freq)
-
-
-def _check_list(name: str, items: Any) -> list[Any]:
-    if not isinstance(items, list | tuple):
-        raise TypeError(f"`{name}` must be a list. Received: {name} of type {type(items).__name__}")
-    return list(items)
-
-
-def _check_track(track: Any) -> list[Any]:
-    for item in _check_list("track", track):
-        if isinstance(item, ModelCheckpoint):
-            raise TypeError("`track` can't hold a ModelCheckpoint: those of one `fit` cooperate.")
-        _tracking.check(item)
-    return list(track)
-
-
-def _check_metadata(metadata: Any) -> Any:
-    """Returns it as it will come back from the disk, so that the two compare equal."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray):
-            return value.tolist()
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        raise TypeError(f"{type(value).__name__} is not JSON")
-
-    try:
-        return json.loads(json.dumps(metadata, default=plain))
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"`metadata` must be JSON ({error}). Received: metadata={metadata!r}"
-        ) from None

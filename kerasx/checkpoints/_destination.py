@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import keras
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from kerasx import _keras
 from kerasx._messages import warn
 from kerasx._model import _processes
+from kerasx.checkpoints import _keras_file
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._schedule import Schedule
 from kerasx.checkpoints._storage import _commit
@@ -54,7 +55,6 @@ class Destination:
     record: Record
     resume: bool | str
     save_best_only: bool
-    save_weights_only: bool
     max_to_keep: int | None
     background: bool
     verbose: int
@@ -106,64 +106,48 @@ class Destination:
             if saved.best is not None and self.is_better(saved.best):
                 own.best = saved.best
 
-    def save_point(
-        self,
-        model: keras.Model,
-        names: dict[str, int],
-        logs: dict[str, Any],
-        is_unscored: bool = False,
-    ) -> None:
-        """Notes a new best and writes Keras's file, as Keras would. The state is then due.
-
-        `is_unscored` means that the monitored value is expected at other steps only.
-        """
-        if is_unscored and self.save_best_only:
-            self.is_due = True
-            return
-        value = self._monitored(model, logs)
+    def judge(
+        self, model: keras.Model, epoch: int, logs: dict[str, Any], path: Path | None
+    ) -> bool:
+        """Notes a new best, and says whether Keras's file is to be written at `path`."""
+        value = self.monitored(model, logs)
         improved = value is not None and self.is_better(value)
-        wanted = improved or value is None or not self.save_best_only
-        file = None
-        if wanted and self.filepath.has_keras_files:
-            file = self.write_keras_file(model, {**names, **logs})
+        wanted = improved or not self.save_best_only
+        if value is None and not wanted:
+            wanted = not (path and self._may_hold_best(path))
         if self.verbose:
-            self._announce(names["epoch"], value, improved, wanted, file)
+            self._announce(epoch, value, improved, wanted, path)
         if improved:
-            self.record.best, self.record.best_file = value, file
-            self._best_is_unsaved = True
-        self.is_due = True
+            self.note_best(value, path and self._name_of(path))
+        elif wanted and path and self._name_of(path) == self.record.best_file:
+            self.record.best_file = None
+        return wanted
 
-    def save_if_best(self, model: keras.Model, names: dict[str, int], logs: dict[str, Any]) -> None:
-        """For a score that comes between save points."""
-        value = self._monitored(model, logs)
-        if value is None or not self.is_better(value):
-            return
-        if self.save_best_only:
-            self.save_point(model, names, logs)
-        else:
-            self.record.best, self.record.best_file = value, None
-            self._best_is_unsaved = self.is_due = True
+    def note_best(self, value: float | None, file: str | None = None) -> None:
+        self.record.best, self.record.best_file = value, file
+        self._best_is_unsaved = self.is_due = True
 
-    def write_keras_file(self, model: keras.Model, values: dict[str, Any]) -> str:
-        file = self.filepath.format(values)
-        path = self.filepath.root / file
+    def write_keras_file(self, model: keras.Model, path: Path, weights_only: bool) -> None:
         if not _processes.is_chief():
-            return file
+            return
         if path.is_dir():
             raise IsADirectoryError(f"`filepath` must name a file, but {path} is a folder.")
         _keras.sync_state(model)
-        with _commit.staging(path, self.store.folder) as staged, _processes.alone():
-            (model.save_weights if self.save_weights_only else model.save)(str(staged))
+        # A link, or a path that a subclass has chosen, may lead to another file system.
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        is_near = target.parent.stat().st_dev == self.store.folder.stat().st_dev
+        with _commit.staging(path, self.store.folder if is_near else target.parent) as staged:
+            with _processes.alone():
+                _keras_file.write(model, staged, weights_only)
             if self.background and staged.stat().st_size > _QUICK_TO_SYNC:
-                self.staged_files.append((staged, path))
+                self.staged_files.append((staged, target))
             else:
-                _commit.commit(staged, path)
-        if file in self.record.files:
-            self.record.files.remove(file)
-        if file == self.record.best_file:
-            self.record.best_file = None
-        self.record.files.append(file)
-        return file
+                _commit.commit(staged, target)
+        if file := self._name_of(path):
+            if file in self.record.files:
+                self.record.files.remove(file)
+            self.record.files.append(file)
 
     def seal(self, state_name: str) -> Record:
         """The record that goes into a state."""
@@ -194,22 +178,30 @@ class Destination:
     def delete_files(self, files: set[str]) -> None:
         for file in files:
             path = self.filepath.root / file
-            if ".." in Path(file).parts or not path.is_relative_to(self.filepath.root):
-                continue  # No record of ours says so.
+            if not self._name_of(path):
+                continue  # Only an edited record can name such a file.
             path.unlink(missing_ok=True)
             for folder in path.parents[: len(Path(file).parts) - 1]:
-                if folder.is_dir() and not any(folder.iterdir()):
+                if folder.is_dir() and not (folder.is_symlink() or any(folder.iterdir())):
                     folder.rmdir()
 
-    def _monitored(self, model: keras.Model, logs: dict[str, Any]) -> float | None:
+    def _name_of(self, path: Path) -> str | None:
+        """None for a file that a subclass has put elsewhere. That one is never deleted."""
+        root = self.filepath.root
+        is_below = path.is_relative_to(root) and ".." not in path.parts[len(root.parts) :]
+        return path.relative_to(root).as_posix() if is_below else None
+
+    def _may_hold_best(self, path: Path) -> bool:
+        file, record = self._name_of(path), self.record
+        if record.best is None:
+            return False
+        return bool(file and file == record.best_file) or (
+            file not in record.files and path.exists()
+        )
+
+    def monitored(self, model: keras.Model, logs: dict[str, Any]) -> float | None:
         monitor = self.record.monitor
-        value = logs.get(monitor)
-        if value is None or np.ndim(value) > 0 or isinstance(value, str):
-            if self.save_best_only:
-                warn(
-                    f"Can save the best model only with a scalar {monitor} in the logs, so this "
-                    f"one is saved. The logs have: {', '.join(logs)}."
-                )
+        if not is_score(value := logs.get(monitor)):
             return None
         self.record.mode = self.record.mode or infer_mode(model, monitor)
         if self.record.mode is None and self.save_best_only:
@@ -228,7 +220,7 @@ class Destination:
         return bool(new < best if self.record.mode == "min" else new > best)
 
     def _announce(
-        self, epoch: int, value: float | None, improved: bool, wanted: bool, file: str | None
+        self, epoch: int, value: float | None, improved: bool, wanted: bool, path: Path | None
     ) -> None:
         best = "None" if self.record.best is None else f"{self.record.best:.5f}"
         news = []
@@ -236,8 +228,9 @@ class Destination:
             change = f"improved from {best} to {value:.5f}" if improved else None
             news.append(f"{self.record.monitor} {change or f'did not improve from {best}'}")
         if wanted:
-            news.append(f"saving model to {self.filepath.root / (file or '')}")
-        _keras.print_message(f"\nEpoch {epoch}: {', '.join(news)}")
+            news.append(f"saving model to {path or self.filepath.root}")
+        if news:
+            _keras.print_message(f"\nEpoch {epoch}: {', '.join(news)}")
 
 
 def _changes(name: str, old: Any, new: Any) -> list[str]:
@@ -245,6 +238,10 @@ def _changes(name: str, old: Any, new: Any) -> list[str]:
         keys = {**old, **new}
         return [c for k in keys for c in _changes(f"{name}[{k!r}]", old.get(k), new.get(k))]
     return [] if old == new else [f"{name} was {old!r} and is now {new!r}"]
+
+
+def is_score(value: Any) -> TypeGuard[float]:
+    return not (value is None or np.ndim(value) > 0 or isinstance(value, str | dict))
 
 
 def infer_mode(model: keras.Model, monitor: str) -> str | None:

@@ -10,39 +10,41 @@ KERAS_SUFFIXES = (".keras", ".h5")
 
 PathLike = str | os.PathLike[str]
 
+# This is all up to the last slash before the first placeholder. A log key may have slashes too.
+_SHARED_FOLDER = re.compile(r"(?:(?:[^{}]|\{\{|\}\})*/)?")
+
 
 class Filepath:
     """A path that may have placeholders, as in `run/cp-{epoch:03d}.weights.h5`."""
 
     def __init__(self, filepath: PathLike) -> None:
         text = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
-        if not isinstance(text, str) or not text:
+        if not isinstance(text, str) or not text or "\0" in text:
             raise ValueError(f"`filepath` must be a path. Received: filepath={filepath!r}")
         check_local("filepath", text)
         self.text = text
         self.has_keras_files = text.endswith(KERAS_SUFFIXES)
         parts = Path(text).parts
         # The braces of a folder that is there are part of its name.
-        there = max(count for count in range(len(parts) + 1) if Path(*parts[:count]).is_dir())
-        parts = (*map(escaped, parts[:there]), *parts[there:])
+        there = max(count for count in range(len(parts) + 1) if os.path.isdir(Path(*parts[:count])))  # noqa: PTH112
+        template = Path(*map(escaped, parts[:there]), *parts[there:]).as_posix()
         try:
-            fields = [_fields(part) for part in parts]
+            self.fields = _fields(template)
         except ValueError as error:
             raise ValueError(
                 f"`filepath` has a bad placeholder ({error}). A brace that is part of a name is "
                 f"written twice. Received: filepath={text!r}"
             ) from None
-        self.fields = {field for each in fields for field in each}
         if self.fields and not self.has_keras_files:
             raise ValueError(
                 "A `filepath` with placeholders must end in `.keras`, `.weights.h5` or `.h5`; "
                 f"any other is one folder for the whole run. Received: filepath={text!r}"
             )
-        varying = [index for index, each in enumerate(fields) if each]
-        fixed = min([*varying, len(parts) - self.has_keras_files])
         # The deepest folder that all the files share, and their template below it.
-        self.root = Path(*(part.format() for part in parts[:fixed])).absolute()
-        self._template = "/".join(parts[fixed:])
+        fixed = _SHARED_FOLDER.match(template) if self.has_keras_files else None
+        end = fixed.end() if fixed else len(template)
+        self.root = Path(template[:end].format()).absolute()
+        self._template = template[end:]
 
     @property
     def store_folder(self) -> Path:
@@ -57,14 +59,11 @@ class Filepath:
         return str(Path(escaped(self.root / subfolder), self._template))
 
     def format(self, values: dict[str, Any]) -> str:
-        """A file's path below `root`."""
-        try:
-            return self._template.format(**values)
-        except KeyError as error:
-            raise KeyError(
-                f"`filepath` has the placeholder {error}, which is not among {sorted(values)}. "
-                f"Received: filepath={self.text!r}"
-            ) from None
+        """A file's path below `root`. A placeholder that `values` lacks reads "nan"."""
+        return _Formatter().vformat(self._template, (), values)
+
+    def missing(self, values: dict[str, Any]) -> list[str]:
+        return sorted(field for field in self.fields if _look_up(field, values) is _MISSING)
 
     def matches(self) -> dict[Path, dict[str, str]]:
         """The files that fit the template, each with the text in its placeholders."""
@@ -74,10 +73,11 @@ class Filepath:
         for literal, field, _, _ in _parse(self._template):
             pattern += re.escape(literal)
             if field is not None:
-                pattern += r" *(\d+)" if field in ("epoch", "batch") else r"([^/]+?)"
+                pattern += r" *([0-9]+)" if field in ("epoch", "batch") else r"([^/]+?)"
                 fields.append(field)
         found = {}
-        for path in self.root.glob("/".join("*" for _ in self._template.split("/"))):
+        depth = sum(literal.count("/") for literal, *_ in _parse(self._template))
+        for path in self.root.glob("*" + "/*" * depth):
             match = re.fullmatch(pattern, path.relative_to(self.root).as_posix())
             if match and path.is_file():
                 found[path] = dict(zip(fields, match.groups(), strict=True))
@@ -100,8 +100,38 @@ def escaped(path: PathLike) -> str:
 _parse = string.Formatter().parse
 
 
-def _fields(text: str) -> list[str]:
-    fields = [field for _, field, _, _ in _parse(text) if field is not None]
+class _Missing:
+    def __format__(self, spec: str) -> str:
+        return "nan"
+
+
+_MISSING = _Missing()
+
+
+class _Formatter(string.Formatter):
+    def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[Any, str]:
+        return _look_up(field_name, kwargs), field_name
+
+
+def _look_up(field: str, values: dict[str, Any]) -> Any:
+    """A log key may have dots and brackets, which `str.format` would take for a look inside."""
+    if field in values:
+        return values[field]
+    try:
+        return string.Formatter().get_field(field, (), values)[0]
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return _MISSING
+
+
+def _fields(template: str) -> set[str]:
+    fields = {field for _, field, _, _ in _parse(template) if field is not None}
     if any(not field or field.isdigit() for field in fields):
         raise ValueError("it has no name")
+    for _, field, spec, conversion in _parse(template):
+        # A format that suits neither kind of number would fail only after the first epoch.
+        if field and spec is not None and "{" not in spec:
+            try:
+                format(string.Formatter().convert_field(1, conversion), spec)
+            except ValueError:
+                format(string.Formatter().convert_field(1.0, conversion), spec)
     return fields

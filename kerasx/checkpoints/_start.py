@@ -173,4 +173,4 @@ def keep_foreign_file(destination: Destination) -> None:
     """Copies a file that kerasx didn't write, and that its first save would replace."""
     if not destination.filepath.fields and not destination.store.exists():
         for path in destination.filepath.matches():
-            shutil.copy2(path, destination.store.folder / f"{path.name}.before")
+            shutil.copyfile(path, destination.store.folder / f"{path.name}.before")

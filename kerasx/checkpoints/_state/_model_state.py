@@ -12,13 +12,14 @@ from kerasx._model import _arrays, _building, _optimizers, _places
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._state import _mismatch, _sharded
 from kerasx.checkpoints._state._stateful import Stateful
-from kerasx.checkpoints._storage import _codec
+from kerasx.checkpoints._storage import _codec, _tensors
 from kerasx.checkpoints._storage._codec import Arrays
 
 Layers = Mapping[str, keras.Layer]
 
 _MODEL = "model/"
 _METRICS = "metrics/"
+_STAGES = ("train", "test", "predict")
 
 
 def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
@@ -114,9 +115,30 @@ def restore(
 
 
 def finish_loading(layers: Iterable[keras.Layer]) -> None:
-    for layer in layers:
-        if isinstance(layer, keras.layers.Normalization) and layer.built:
-            layer.finalize_state()  # It computes with copies of its variables.
+    """Renews what layers have derived from their weights, and the traced steps that hold that."""
+    layers = list(layers)
+    deriving = [layer for layer in layers if layer.built and _derives_on_loading(layer)]
+    for layer in deriving:
+        # A layer's own way of saving may change its weights, as LoRA's merges them.
+        exact = [(variable, np.array(_arrays.view(variable))) for variable in layer.variables]
+        store: dict[str, Any] = {}
+        layer.save_own_variables(store)
+        arrays = (name for name, each in store.items() if _arrays.is_array(each))
+        store.update({name: np.array(_arrays.view(store[name])) for name in arrays})
+        layer.load_own_variables(store)
+        for variable, values in exact:
+            _assign(variable, values)
+    for layer in layers if deriving else ():
+        is_model = isinstance(layer, keras.Model)
+        if is_model and any(getattr(layer, f"{stage}_function") for stage in _STAGES):
+            _optimizers.retrace(layer)
+
+
+def _derives_on_loading(layer: keras.Layer) -> bool:
+    """`load_own_variables` is Keras's place for that. Of Keras's own layers, only one uses it."""
+    is_custom = not type(layer).load_own_variables.__module__.startswith(("keras.", "keras_hub."))
+    is_here = is_custom and not any(map(_sharded.is_sharded, layer.variables))
+    return is_here or isinstance(layer, keras.layers.Normalization)
 
 
 def unwrapped(saved: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
@@ -224,7 +246,7 @@ def _assign(variable: Any, values: np.ndarray) -> None:
     elif hasattr(variable, "assign"):
         variable.assign(values)
     else:
-        variable.copy_(keras.ops.convert_to_tensor(values))
+        variable.copy_(_tensors.from_numpy(values, torch_device="cpu"))
 
 
 def _native_state(layers: Layers) -> dict[str, Any]:

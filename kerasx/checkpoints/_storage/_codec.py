@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-import keras
 import numpy as np
 
-from kerasx._model import _arrays
+from kerasx.checkpoints._storage import _tensors
 
 Arrays = dict[str, np.ndarray]
 
@@ -22,6 +21,11 @@ GROWS = "[:]"
 _TAG = "$"
 _LONG_LIST, _LONG_JSON = 16, 4096
 _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+# safetensors holds these. An array of any other kind of number is kept as its bytes.
+_STORED_DTYPES = {
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -36,6 +40,8 @@ def encode(value: Any, where: str, arrays: Arrays | None = None) -> Any:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else {_TAG: "float", "value": repr(value)}
+    if isinstance(value, complex):
+        return {_TAG: "complex", "value": encode([value.real, value.imag], where)}
     if isinstance(value, PurePath):
         return {_TAG: "path", "value": str(value)}
     if isinstance(value, datetime.datetime):
@@ -53,9 +59,11 @@ def encode(value: Any, where: str, arrays: Arrays | None = None) -> Any:
         return {_TAG: "defaultdict", "factory": value.default_factory.__name__, "items": items}
     if isinstance(value, list) and len(value) >= _LONG_LIST and arrays is not None:
         return _encode_long_list(value, where, arrays)
-    if _arrays.is_array(value):
-        kind = "array" if isinstance(value, np.ndarray) else "tensor"
-        return _encode_array(kind, _arrays.view(value), where, arrays)
+    if isinstance(value, np.ndarray):
+        return _encode_array("array", value, where, arrays)
+    if _tensors.is_tensor(value):
+        values, kind = _tensors.to_numpy(value)
+        return {**_encode_array("tensor", values, where, arrays), "kind": kind}
     if isinstance(value, Mapping):
         items = {key: encode(item, f"{where}[{key!r}]", arrays) for key, item in value.items()}
         if all(isinstance(key, str) and key != _TAG for key in items):
@@ -95,6 +103,8 @@ def decode(node: Any, arrays: Mapping[str, np.ndarray] | None = None) -> Any:
             return {key: decode(item, arrays) for key, item in node.items()}
         case "float":
             return float(node["value"])
+        case "complex":
+            return complex(*decode(node["value"]))
         case "path":
             return Path(node["value"])
         case "datetime":
@@ -108,27 +118,23 @@ def decode(node: Any, arrays: Mapping[str, np.ndarray] | None = None) -> Any:
         case "lines":
             return decode(list(map(json.loads, decode(node["text"], arrays).splitlines())), arrays)
         case "scalar":
-            return np.dtype(node["dtype"]).type(decode(node["value"]))
+            return _tensors.dtype_named(node["dtype"]).type(decode(node["value"]))
         case "dict":
             return dict(decode(node["items"], arrays))
         case "deque":
             return deque(decode(node["items"], arrays), node["maxlen"])
         case tag if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](decode(node["items"], arrays))
-        case tag if "key" in node:
-            assert arrays is not None
-            return _FROM_ARRAY[tag](np.array(arrays[node["key"]]))
         case tag:
-            values = np.array(decode(node["values"]), node["dtype"])
-            return _FROM_ARRAY[tag](values.reshape(node["shape"]))
+            return _FROM_ARRAY[tag](_decode_array(node, arrays), **node.get("kind", {}))
 
 
-_FROM_ARRAY: dict[str, Callable[[np.ndarray], Any]] = {
+_FROM_ARRAY: dict[str, Callable[..., Any]] = {
     "array": lambda values: values,
     "bytes": np.ndarray.tobytes,
     "column": lambda values: array.array(values.dtype.char, values.tobytes()),
     "floats": np.ndarray.tolist,
-    "tensor": keras.ops.convert_to_tensor,
+    "tensor": _tensors.from_numpy,
 }
 
 
@@ -144,10 +150,24 @@ def _encode_long_list(items: list[Any], where: str, arrays: Arrays) -> Any:
 
 
 def _encode_array(kind: str, values: np.ndarray, where: str, arrays: Arrays | None) -> Any:
-    is_numeric = values.dtype.kind in "biuf" or values.dtype.name in ("bfloat16", "complex64")
-    if arrays is not None and is_numeric:
+    dtype = values.dtype
+    is_number = dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+    node = {_TAG: kind, "dtype": dtype.name if is_number else dtype.str, "shape": [*values.shape]}
+    if arrays is None or not is_number:
+        return {**node, "values": encode(values.ravel().tolist(), where)}
+    if dtype.name in _STORED_DTYPES:
         arrays[where] = values
         return {_TAG: kind, "key": where}
-    dtype = values.dtype.name if is_numeric else values.dtype.str
-    listed = encode(values.ravel().tolist(), where)
-    return {_TAG: kind, "dtype": dtype, "shape": list(values.shape), "values": listed}
+    arrays[where] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    return {**node, "key": where}
+
+
+def _decode_array(node: dict[str, Any], arrays: Mapping[str, np.ndarray] | None) -> np.ndarray:
+    if "key" not in node:
+        values = np.array(decode(node["values"]), _tensors.dtype_named(node["dtype"]))
+        return values.reshape(node["shape"])
+    assert arrays is not None
+    values = np.array(arrays[node["key"]])
+    if "dtype" in node:
+        return values.view(_tensors.dtype_named(node["dtype"])).reshape(node["shape"])
+    return values

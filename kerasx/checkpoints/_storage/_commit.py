@@ -1,6 +1,7 @@
 """How anything reaches the disk: written under a temporary name, synced, and renamed."""
 
 import contextlib
+import errno
 import os
 import shutil
 import sys
@@ -9,13 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _TEMPORARY = ".kerasx-tmp-"
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 @contextlib.contextmanager
 def staging(target: Path, workspace: Path | None = None) -> Iterator[Path]:
     """Yields a path at which to write a file or a folder. It is deleted if that fails."""
     # The name ends like the target's, from which Keras picks the format.
-    staged = _temporary(workspace or target.parent, "".join(target.suffixes[-2:]))
+    staged = _temporary(workspace or target.parent, _ending(target))
     try:
         yield staged
     except BaseException:
@@ -45,14 +47,24 @@ def shared_staging(folder: Path, name: str) -> Path:
 
 
 def sync(path: Path) -> None:
-    is_windows = sys.platform == "win32"
-    if is_windows and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows, and many a FUSE or SMB mount, can't sync a folder.
+        if not path.is_dir() and error.errno not in _UNSUPPORTED:
+            raise
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Unlike `shutil.copytree`, it sets no permissions, which a mount may refuse."""
+    for path in filter(Path.is_file, source.rglob("*")):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        link(path, copy)
 
 
 def link(source: str | Path, target: str | Path) -> None:
@@ -70,6 +82,10 @@ def remove(folder: Path, workspace: Path | None = None) -> None:
 def clear_leftovers(folder: Path) -> None:
     for path in folder.glob(f"{_TEMPORARY}*"):
         _delete(path)
+
+
+def _ending(path: Path) -> str:
+    return ".weights.h5" if path.name.endswith(".weights.h5") else f".{path.name.split('.')[-1]}"
 
 
 def _temporary(folder: Path, suffix: str = "") -> Path:

@@ -1,10 +1,10 @@
 """The files of a state. `docs/format.md` describes them."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import json
 import os
-import shutil
 import zlib
 from pathlib import Path
 from typing import Any
@@ -138,44 +138,55 @@ def write_state(
         except safetensors.SafetensorError as error:
             raise OSError(f"Could not write the checkpoint {path}: {error}") from error
         if shards:
-            shutil.copytree(shards, staged / SHARDED, copy_function=_commit.link)
+            _commit.link_tree(shards, staged / SHARDED)
         written = sorted(filter(Path.is_file, staged.rglob("*")))
         files = {each.relative_to(staged).as_posix(): _checksums(each, _BLOCK) for each in written}
         write_document(staged / _DOCUMENT, {**content, "pieces": pieced, "files": files})
-        # safetensors makes its file private, whatever the umask.
-        (staged / _ARRAYS).chmod((staged / _DOCUMENT).stat().st_mode)
+        # safetensors makes its file private, whatever the umask. Some mounts have no permissions.
+        with contextlib.suppress(OSError):
+            (staged / _ARRAYS).chmod((staged / _DOCUMENT).stat().st_mode)
     pieces.note_committed(path)
 
 
 def write_document(path: Path, content: dict[str, Any]) -> None:
     body = _canonical(content)
-    text = f'{{"format":{FORMAT},"crc32":{zlib.crc32(body.encode())},"content":{body}}}\n'
+    text = f'{{"format":{FORMAT},"crc32":{_checksum(body, FORMAT)},"content":{body}}}\n'
     path.write_text(text, encoding="utf-8")
 
 
 def read_document(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
-        version = document["format"]
-        # The version comes first: a later one may be checked in another way.
+        version, fitting = document["format"], _versions_that_fit(document)
         is_newer = version > FORMAT
-        is_sound = is_newer or (version >= 1 and _has_its_checksum(document))
-    except FileNotFoundError as error:
+    except (FileNotFoundError, IsADirectoryError) as error:
         raise DamagedError(f"{path} is missing") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is not the JSON that was written") from error
+    if is_newer and version < 10 and fitting:
+        raise DamagedError(
+            f"{path} claims a format that is newer than this kerasx, but has the checksum of "
+            f"version {fitting[-1]}, so that digit has been altered"
+        )
     if is_newer:
         raise CheckpointError(
             f"{path} has format version {version}, which is newer than this kerasx can read "
-            f"(up to {FORMAT}). Upgrade kerasx; if no newer one wrote it, it is damaged."
+            f"(up to {FORMAT}). Upgrade kerasx."
         )
-    if not is_sound:
+    if version not in fitting:
         raise DamagedError(f"{path} doesn't match its checksum")
     return document["content"]
 
 
-def _has_its_checksum(document: dict[str, Any]) -> bool:
-    return zlib.crc32(_canonical(document["content"]).encode()) == document["crc32"]
+def _versions_that_fit(document: dict[str, Any]) -> list[int]:
+    """The known versions under which the checksum holds. A later one may have another layout."""
+    body = json.dumps(document.get("content"), separators=(",", ":"))
+    return [n for n in range(1, FORMAT + 1) if _checksum(body, n) == document.get("crc32")]
+
+
+def _checksum(body: str, version: int) -> int:
+    """Since version 3 it covers the version, so that a flipped digit there is seen as damage."""
+    return zlib.crc32(body.encode(), version if version >= 3 else 0)
 
 
 def _canonical(content: dict[str, Any]) -> str:

@@ -22,7 +22,7 @@ class KeptFiles:
             for file in files:
                 if (self._root / file).is_file():
                     (staged / file).parent.mkdir(parents=True, exist_ok=True)
-                    _commit.link(self._root / file, staged / file)
+                    _commit.link((self._root / file).resolve(), staged / file)
 
     def put_back(self, state: str) -> None:
         """Also takes away the files that only other states have, which those keep."""
@@ -34,7 +34,9 @@ class KeptFiles:
             if not (own / file).exists():
                 target.unlink(missing_ok=True)
             elif not (target.exists() and target.samefile(own / file)):
-                with _commit.committing(target, self._store) as staged:
+                # The file may be a link to another file system.
+                workspace = self._store if target.resolve().parent == self._root else None
+                with _commit.committing(target.resolve(), workspace) as staged:
                     _commit.link(own / file, staged)
 
     def release(self, state: str) -> None:

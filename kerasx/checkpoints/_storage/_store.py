@@ -14,7 +14,7 @@ from kerasx.checkpoints._storage._lock import Lock
 
 _ORIGIN = "kerasx.json"
 _LOCK = "kerasx.lock"
-_STATE = re.compile(r"(?:phase-(\d+)-)?epoch-(\d+)-step-(\d+)")
+_STATE = re.compile(r"(?:phase-(\d+)-)?epoch-(\d+)-step-(\d+)", re.ASCII)
 
 # For a store, the finished phase that this process is passing. The script must not see later ones.
 _horizons: dict[Path, int] = {}
