@@ -92,7 +92,7 @@ def _compile(name: str, pattern: Pattern, text: str, layers: Layers) -> re.Patte
         if not text.strip():
             raise re.error("it is empty; for all layers, write '.*'")
         compiled = re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(
             f"The pattern '{text}' in `{name}` is no valid regex: {error}. {_nearest(text, layers)}"
         ) from None

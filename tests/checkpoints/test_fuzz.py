@@ -90,7 +90,7 @@ def test_a_filepath_is_refused_or_finds_its_own_files():
 
 def test_a_pattern_is_refused_or_freezes_something():
     model = linear()
-    pieces = [*"()[]{}*+?|\\^$.,/ é", "dense", "(?P<", "(?i)", "\\1"]
+    pieces = [*"()[]{}*+?|\\^$.,/ é", "dense", "(?P<", "(?i)", "\\1", "{99999999999}"]
     for pattern in scribbles(pieces, 500):
         try:
             with warnings.catch_warnings(action="ignore"):

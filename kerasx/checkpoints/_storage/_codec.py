@@ -140,10 +140,14 @@ _FROM_ARRAY: dict[str, Callable[..., Any]] = {
 
 def _encode_long_list(items: list[Any], where: str, arrays: Arrays) -> Any:
     """As an array whose start stays the same while the list grows."""
-    if len(items) * 8 >= _LONG_JSON and set(map(type, items)) == {float}:
+    kinds = set(map(type, items))
+    if len(items) * 8 >= _LONG_JSON and kinds == {float}:
         return _encode_array("floats", np.array(items), where + GROWS, arrays)
-    listed = [encode(item, f"{where}[{index}]", arrays) for index, item in enumerate(items)]
-    text = "\n".join(map(json.dumps, listed)).encode()
+    if kinds <= {str, int}:  # One call does these, such as the names of ten thousand files.
+        listed, text = list(items), json.dumps(items, separators=("\n", ":"))[1:-1].encode()
+    else:
+        listed = [encode(item, f"{where}[{index}]", arrays) for index, item in enumerate(items)]
+        text = "\n".join(map(json.dumps, listed)).encode()
     return (
         listed if len(text) < _LONG_JSON else {_TAG: "lines", "text": encode(text, where, arrays)}
     )
