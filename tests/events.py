@@ -1,8 +1,11 @@
 """Reads a log folder as TensorBoard does."""
 
 import collections
+import io
 from pathlib import Path
 
+import numpy as np
+import PIL.Image
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
@@ -16,6 +19,12 @@ def curves(folder="logs/train"):
         tag: [(each.step, make_ndarray(each.tensor_proto).tolist()) for each in reader.Tensors(tag)]
         for tag in reader.Tags()["tensors"]
     }
+
+
+def pixels(images):
+    """The arrays in the value of an image summary."""
+    _, _, *files = images
+    return [np.asarray(PIL.Image.open(io.BytesIO(file))) for file in files]
 
 
 def steps(tag, folder="logs/train"):

@@ -1,46 +1,100 @@
 """Keras's `TensorBoard`, with its writing redirected."""
 
 import copy
-import io
 import math
 from typing import Any
 
 import keras
 from keras.src import backend
 from keras.src.utils import file_utils
+from keras.src.utils.module_utils import tensorflow
 
-from kerasx._keras._checks import require
+from kerasx._keras._checks import assign, require
+
+# Subclasses of Keras's callback use or override these, so they must stay what Keras calls them.
+_FOR_SUBCLASSES = (
+    "_train_writer",
+    "_val_writer",
+    "_collect_learning_rate",
+    "_log_epoch_metrics",
+    "_log_weights",
+    "_log_embeddings",
+)
+
+
+def has_tensorflow() -> bool:
+    return tensorflow.available
+
+
+def make_folders(path: str) -> None:
+    """The path may be remote."""
+    if not file_utils.exists(path):
+        file_utils.makedirs(path)
 
 
 class RedirectedTensorBoard(keras.callbacks.TensorBoard):
-    """Keras's arguments, profiler and views of the weights, without its writers and its hooks."""
+    """Keras's arguments, profiler and projector, and the private names that subclasses rely on.
 
-    _train_writer = io.BytesIO()  # It is only flushed.
+    Its own subclass does the writing, in the methods that raise `NotImplementedError` here.
+    """
+
     _batch_trace_context: Any
 
-    set_model = keras.callbacks.Callback.set_model
     on_train_begin = keras.callbacks.Callback.on_train_begin
     on_train_batch_begin = keras.callbacks.Callback.on_train_batch_begin
-    on_predict_end = keras.callbacks.Callback.on_predict_end
 
-    def write_weight(self, kind: str, tag: str, value: Any, epoch: int) -> None:
+    def set_model(self, model: keras.Model) -> None:
+        require(keras.callbacks.TensorBoard, *_FOR_SUBCLASSES)
+        keras.callbacks.Callback.set_model(self, model)
+        self._log_write_dir = self.log_dir
+        self._train_dir = file_utils.join(self.log_dir, "train")
+        self._val_dir = file_utils.join(self.log_dir, "validation")
+
+    def on_predict_end(self, logs: dict[str, Any] | None = None) -> None:
+        for writer in self._writers.values():
+            writer.flush()
+
+    def folders(self) -> dict[str, str]:
+        return {"train": str(self._train_dir), "validation": str(self._val_dir)}
+
+    def set_train_step(self, step: int) -> None:
+        assign(self, "_global_train_batch", step)
+
+    def count_test_batch(self) -> None:
+        self._global_test_batch += 1
+
+    # Writers
+
+    def native_writer(self, folder: str) -> Any:
+        """A writer of `tf.summary`'s for one of the `folders`, or None for Keras's own."""
         raise NotImplementedError
 
-    def _write_histogram(self, writer: Any, name: str, value: Any, step: int) -> None:
-        self.write_weight("histogram", name, value, step)
+    @property
+    def _train_writer(self) -> Any:
+        return self.native_writer("train") or super()._train_writer
 
-    def _write_image(self, writer: Any, name: str, value: Any, step: int) -> None:
-        self.write_weight("image", name, value[:3], step)
+    @property
+    def _val_writer(self) -> Any:
+        return self.native_writer("validation") or super()._val_writer
 
-    def begin_weight_logs(self) -> None:
-        require(keras.callbacks.TensorBoard, "_write_histogram", "_write_image")
-        self._log_write_dir = self.log_dir
-        if self.embeddings_freq:
-            if not file_utils.exists(folder := f"{self.log_dir}/train"):
-                file_utils.makedirs(folder)
-            metadata = copy.copy(self.embeddings_metadata)  # Keras empties it.
-            self._configure_embeddings()
-            self.embeddings_metadata: Any = metadata
+    def close_writers(self) -> None:
+        """Those that Keras or a subclass has made. What is left can be copied."""
+        self._close_writers()
+        self._writers, self._summary_module = {}, None
+
+    # The end of an epoch
+
+    def write_epoch_logs(self, epoch: int, training: Any, validation: Any) -> None:
+        raise NotImplementedError
+
+    def write_weights(self, epoch: int) -> None:
+        raise NotImplementedError
+
+    def read_settings(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def log_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
+        self._log_epoch_metrics(epoch, logs)
 
     def log_weights(self, epoch: int) -> None:
         if self.histogram_freq and epoch % self.histogram_freq == 0:
@@ -48,16 +102,45 @@ class RedirectedTensorBoard(keras.callbacks.TensorBoard):
         if self.embeddings_freq and epoch % self.embeddings_freq == 0:
             self._log_embeddings(epoch)
 
+    def _log_epoch_metrics(self, epoch: int, logs: dict[str, Any] | None) -> None:
+        if logs:
+            training = {name: logs[name] for name in logs if not name.startswith("val_")}
+            validation = {n.removeprefix("val_"): logs[n] for n in logs if n not in training}
+            self.write_epoch_logs(epoch, self._collect_learning_rate(training), validation)
+
+    def _collect_learning_rate(self, logs: dict[str, Any]) -> dict[str, Any]:
+        logs.update(self.read_settings())
+        return logs
+
+    def _log_weights(self, epoch: int) -> None:
+        self.write_weights(epoch)
+
+    def configure_projector(self) -> None:
+        if self.embeddings_freq:
+            make_folders(file_utils.join(self._log_write_dir, "train"))
+            metadata = copy.copy(self.embeddings_metadata)  # Keras empties it.
+            self._configure_embeddings()
+            self.embeddings_metadata: Any = metadata
+
+    # The profiler
+
     def begin_profile(self, first: int, last: int) -> None:
         """Before an execution of the batches `first` to `last`."""
-        if self._should_trace and first <= self._stop_batch and last >= self._start_batch:
-            self._start_profiler(f"{self.log_dir}/train")
-            if self._profiler_started:
-                self._batch_trace_context = backend.tensorboard.start_batch_trace(first)
+        if not (self._should_trace and first <= self._stop_batch and last >= self._start_batch):
+            return
+        # Keras's trace is the profiler with a record of the graphs, which only TensorFlow has.
+        if not has_tensorflow():
+            self._start_profiler(self._train_dir)
+        elif not self._is_tracing:
+            self._start_trace()
+        if self._profiler_started:
+            self._batch_trace_context = backend.tensorboard.start_batch_trace(first)
 
     def end_profile(self, batches_done: float = math.inf) -> None:
         if self._batch_trace_context is not None:
             backend.tensorboard.stop_batch_trace(self._batch_trace_context)
             self._batch_trace_context = None
         if batches_done >= self._stop_batch:
+            if self._is_tracing:
+                self._stop_trace()
             self._stop_profiler()

@@ -13,12 +13,15 @@ from kerasx import _keras
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._clock import clock_of
 from kerasx._fit._hooks import Function, Logs
+from kerasx._keras._tensorboard import has_tensorflow
 from kerasx._messages import check_int, warn
 from kerasx._model import _processes
 from kerasx.callbacks import _settings
 from kerasx.callbacks.model_checkpoint import ModelCheckpoint
-from kerasx.summary import _encoding, _listening
-from kerasx.summary._encoding import Series, Summary
+from kerasx.checkpoints._state import _tracking
+from kerasx.checkpoints._state._attributes import Attributes
+from kerasx.summary import _encoding, _weights
+from kerasx.summary._encoding import Summary
 from kerasx.summary._event_files import Moment
 from kerasx.summary._log import TRAIN, VALIDATION, Log
 from kerasx.summary._recorder import Recorder
@@ -50,6 +53,13 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         embeddings_freq: Epochs between saves for the embedding projector; 0 for none.
         embeddings_metadata: A file of labels for the projector, or a dict of them by layer name.
     """
+
+    _PLUMBING = (
+        *FitCallback._PLUMBING,
+        *("_attributes", "_clock", "_is_in_fit", "_is_restored", "_log", "_recorder", "_state"),
+        *("_batches", "_epoch", "_epoch_start", "_execution_start", "_is_logging", "_speed"),
+        *("_evaluated", "_prefix", "_step_before", "_undo_test_step"),
+    )
 
     def __init__(
         self,
@@ -88,23 +98,33 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         self._log: Log | None = None
         self._is_in_fit = False
         self._state = _new_state()
+        self._attributes: Attributes | None = None  # Those of Keras's class, and of a subclass.
+        self._undo_test_step: _keras.Undo | None = None
+
+    @property
+    def unsaved(self) -> list[str]:
+        return self._attributes.unsaved if self._attributes else []
 
     def state_dict(self) -> dict[str, Any]:
         if self._log:
             self._log.flush()
-        return dict(self._state)
+        return {**self._state, "attributes": self._attributes and self._attributes.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._attributes and state.get("attributes"):
+            self._attributes.load_state_dict(state["attributes"])
         if not (self._log and self._log.is_open):
-            self._state, self._is_restored = dict(state), True
+            self._state, self._is_restored = {name: state[name] for name in self._state}, True
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        for function in filter(None, (model.train_function, model.test_function)):
-            Recorder.of(function, may_be_traced=True)
+        for name in ("train_function", "test_function"):
+            if function := getattr(model, name, None):  # A model gets them when it is compiled.
+                Recorder.of(function, may_be_traced=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_log": None, "_recorder": None, "_is_in_fit": False}
+        of_one_fit = dict.fromkeys(("_attributes", "_log", "_recorder", "_undo_test_step"))
+        return {**super().__getstate__(), **of_one_fit, "_is_in_fit": False}
 
     @property
     def log(self) -> Log:
@@ -117,22 +137,43 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         listed = self._fit.callbacks if self._is_in_fit else self._relay.members
         return [each for each in listed if isinstance(each, TensorBoard)] or [self]
 
-    def _start_log(self) -> None:
-        self._finish()
+    def _start_log(self, is_own_loop: bool = False) -> None:
+        if self._log:
+            self._finish()
         self._clock = clock_of(self.model)
         self._is_restored, self._state = False, _new_state()
         self._evaluated: dict[str, tuple[int, Logs]] = {}  # The last, by prefix.
-        self._log = Log(self.log_dir, self._clock, audience=id(self._relay))
+        self._log = Log(self.folders(), self._clock, id(self._relay), is_own_loop)
+
+    def native_writer(self, folder: str) -> Any:
+        return self._log.native_writer(folder) if self._log and has_tensorflow() else None
+
+    def _iterations(self) -> int:
+        """The optimizer's count, as in Keras, unless it has skipped batches or begun anew."""
+        counter = getattr(getattr(self.model, "optimizer", None), "iterations", None)
+        count = 0 if counter is None else int(keras.ops.convert_to_numpy(counter))
+        return max(count, self._clock.step)
 
     # Training
 
     def _prepare(self) -> None:
-        self._start_log()
+        self._start_log(is_own_loop=not self._fit.running)
         self._is_in_fit, self._batches, self._step_before = True, 0, self._clock.step
         self._epoch, self._epoch_start = 0, (time.perf_counter(), 0)
         self._recorder: Recorder | None = None
-        if [self] == [each for each in self._boards if each.update_freq != "epoch"][:1]:
+        self._execution_start = time.perf_counter()
+        self.set_train_step(self._clock.step)
+        by_batch = [each for each in self._boards if each.update_freq != "epoch"]
+        if by_batch[:1] == [self] and has_tensorflow():
             self.log.catch_native()
+
+    def _restore(self) -> None:
+        if self._fit.running:  # A script's own loop is never resumed.
+            self._attributes = Attributes(self, _tracking.ids_in(self._fit.model))
+            self._attributes.begin()
+
+    def _ready(self) -> None:
+        self.set_train_step(self._clock.step)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch, self._epoch_start = epoch, (time.perf_counter(), self._batches)
@@ -141,19 +182,21 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
     def _batch_begin(self) -> None:
         self._open()
         self.log.move(steps_ahead=1)
+        self.set_train_step(self._clock.step + 1)
+        if _processes.is_chief():
+            most = self._fit.model.steps_per_execution if self._fit.running else 1
+            self.begin_profile(self._batches + 1, self._batches + most)
         self._execution_start = time.perf_counter()
 
     def _wrap_step(self, function: Function) -> Function:
         model, clock = self._fit.model, self._fit.clock
         most = model.steps_per_execution
         self._execution_start = time.perf_counter()
-        if _processes.is_chief():
-            self.begin_profile(self._batches + 1, self._batches + most)
-        if self is not self._boards[0]:
-            return function
-        record = any(board._is_due(clock.step, clock.batch, most) for board in self._boards)
-        self._recorder = Recorder.of(function)
-        return self._recorder.ready(model, "train", function, record)
+        if self is self._boards[0]:
+            record = any(board._is_due(clock.step, clock.batch, most) for board in self._boards)
+            self._recorder = Recorder.of(function)
+            function = self._recorder.ready(model, "train", function, record)
+        return self.log.in_step(self._is_due(clock.step, clock.batch, most))(function)
 
     def _is_due(self, step: int, batch: int, count: int) -> bool:
         """Whether to log `count` batches that come after the run's `step`, the epoch's `batch`."""
@@ -163,11 +206,13 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         return batch + count >= length if length else batch == 0
 
     def _stepped(self) -> None:
+        self._open()  # A script's own loop may leave out the hooks that begin a batch.
         fit, count = self._fit, self._fit.executed
         self._batches += count
         self._speed = count / (time.perf_counter() - self._execution_start)
         self.end_profile(self._batches)
-        self.log.move()
+        self.log.end_step()
+        self.set_train_step(fit.clock.step)
         self._is_logging = self._is_due(fit.clock.step - count, fit.clock.batch - count, count)
         recorder = self._boards[0]._recorder
         for step, summary in recorder.summaries() if recorder and self._is_logging else ():
@@ -177,7 +222,7 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         logs = logs or {}
         if self._is_logging and self.update_freq != "epoch":
             own = {name: value for name, value in logs.items() if name not in self._fit.measured}
-            self.log.scalars("batch_%s", self._with_settings(own, self._speed))
+            self.log.scalars("batch_%s", own | self.read_settings() | self._speed_logs(self._speed))
 
     def _batches_end(self) -> None:
         self._open()
@@ -187,19 +232,17 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         self._open()
         if not self.log.is_open:
             return
-        epoch, logs = epoch + self._state["epoch_offset"], logs or {}
-        start, batches = self._epoch_start
-        speed = (self._batches - batches) / (time.perf_counter() - start)
-        own = {name: value for name, value in logs.items() if not name.startswith("val_")}
-        self.log.scalars("epoch_%s", self._with_settings(own, speed), epoch)
-        validated = {name.removeprefix("val_"): logs[name] for name in logs if name not in own}
-        self.log.scalars("epoch_%s", validated, epoch, VALIDATION)
+        epoch += self._state["epoch_offset"]
+        self.log_epoch(epoch, logs or {})
         if _processes.is_chief():
             with _processes.alone():
                 self.log_weights(epoch)
         self.log.flush()
         done = Moment(self._clock.step, epoch + (not self._fit.is_paused))
         _logged[self._fit.model] = self._state["run"], done
+
+    def _after_epoch(self) -> None:
+        self.log.flush()  # A subclass may have written after `on_epoch_end` here.
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         """It stays open for the summaries of the callbacks that are listed later."""
@@ -232,7 +275,9 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
             # A later `fit` may number its epochs anew. Each attempt at it must get one name.
             state["epoch_offset"] = max(logged.epoch - self._epoch, 0)
             state["run"] = f"kerasx-{uuid.uuid5(uuid.NAMESPACE_OID, f'{run} {logged}').hex[:12]}"
-        log.open(state["run"], drops_later_events=not is_untold)
+        log.open(
+            state["run"], {} if is_untold else {TRAIN: clock.step, VALIDATION: self._iterations()}
+        )
         if not self._is_restored and self.write_graph and _keras.is_graph(model):
             self._write_graph()
         checkpoints = self._fit.find(ModelCheckpoint)
@@ -241,7 +286,7 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
             state["metadata"] = metadata
             log.write(_encoding.json_text("metadata", metadata))
         if _processes.is_chief():
-            self.begin_weight_logs()
+            self.configure_projector()
 
     def _write_graph(self) -> None:
         try:
@@ -249,19 +294,30 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         except Exception as error:  # Any layer's `get_config` may fail, in any way.
             warn(f"TensorBoard gets no graph, as the model has no JSON: {error}")
 
-    def _with_settings(self, logs: Logs, speed: float) -> Logs:
-        speeds = {"steps_per_second": speed} if self.write_steps_per_second else {}
-        return {**logs, **_settings.read(self._fit.model, self._fit.clock.step), **speeds}
+    def read_settings(self) -> Logs:
+        model = self._fit.model
+        return _settings.read(model, self._clock.step) if getattr(model, "optimizer", None) else {}
 
-    def write_weight(self, kind: Any, tag: str, value: Any, epoch: int) -> None:
-        summary = _encoding.encode(Series(tag, kind), _listening.to_numpy(value))
-        self.log.write(summary, epoch, TRAIN)
+    def _speed_logs(self, speed: float) -> Logs:
+        return {"steps_per_second": speed} if self.write_steps_per_second else {}
+
+    def write_epoch_logs(self, epoch: int, training: Logs, validation: Logs) -> None:
+        start, batches = self._epoch_start
+        speed = (self._batches - batches) / (time.perf_counter() - start)
+        self.log.scalars("epoch_%s", {**training, **self._speed_logs(speed)}, epoch)
+        self.log.scalars("epoch_%s", validation, epoch, VALIDATION)
+
+    def write_weights(self, epoch: int) -> None:
+        for summary in _weights.summaries(self.model, self.write_images):
+            self.log.write(summary, epoch, TRAIN)
 
     def _finish(self) -> None:
+        self._end_test_step()
         self.end_profile()
         if self._log:
             self._log.close()
-            self._log = None
+        self._log = self._attributes = None
+        self.close_writers()
 
     # Evaluation
 
@@ -271,26 +327,34 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
             self._open()
         else:
             self._start_log()
-            self.log.open(self._state["run"], drops_later_events=False)
+            self.log.open(self._state["run"], last_steps={})
         self.log.use_folder(VALIDATION)
 
     def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        if self is not self._boards[0]:
-            return
+        self.count_test_batch()
+        self._end_test_step()
         model = _keras.plain_model(self)
-        if model.test_function is None:  # The script's own loop calls these hooks.
+        # There is no function if the script's own loop calls these hooks.
+        if self is not self._boards[0] or not getattr(model, "test_function", None):
             return
         recorder = Recorder.of(model.test_function)
         function = recorder.ready(model, "test", model.test_function, record=batch == 0)
 
         def call(*arguments: Any) -> Any:
-            undo()
-            result = function(*arguments)
+            self._end_test_step()
+            with self.log.in_step(is_logged=batch == 0):
+                result = function(*arguments)
             for board in self._boards:
                 board._write_test_summaries(recorder.summaries())
             return result
 
-        undo = _keras.shadow(model, "test_function", call)
+        self._undo_test_step = _keras.shadow(model, "test_function", call)
+
+    def _end_test_step(self) -> None:
+        """Gives the model its test function back, which a script's own loop may never call."""
+        if self._undo_test_step:
+            self._undo_test_step()
+            self._undo_test_step = None
 
     def _write_test_summaries(self, summaries: list[tuple[int, Summary]]) -> None:
         if self._evaluated.get(self._prefix, [None])[0] != self._clock.step:
@@ -298,10 +362,11 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
                 self.log.write(_encoding.prefixed(self._prefix, summary), step)
 
     def on_test_end(self, logs: Logs | None = None) -> None:
+        self._end_test_step()
         named = {self._prefix + name: value for name, value in (logs or {}).items()}
         evaluation = (self._clock.step, named)
         if evaluation != self._evaluated.get(self._prefix):  # EvaluateEvery may have come first.
-            self.log.scalars("evaluation_%s_vs_iterations", named, folder=VALIDATION)
+            self.log.scalars("evaluation_%s_vs_iterations", named, self._iterations(), VALIDATION)
         self._evaluated[self._prefix] = evaluation
         self.log.use_folder(TRAIN)
         if not self._is_in_fit:

@@ -1,6 +1,7 @@
 """Values as the protocol buffers that TensorBoard reads. It is imported when they are needed."""
 
 import copy
+import io
 import json
 import textwrap
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -50,16 +51,22 @@ def model_graph(model_json: str) -> Summary:
 
 
 def _images(tag: str, images: np.ndarray) -> Summary:
-    import tensorflow as tf
     from tensorboard.plugins.image.metadata import create_summary_metadata
 
     if images.dtype.kind not in "iu":
         images = np.nan_to_num(images.astype("float32")).clip(0, 1) * 255.5
-    with tf.device("cpu"):
-        files = tf.io.encode_png(images.clip(0, 255).astype("uint8")).numpy()
+    files = map(_png, images.clip(0, 255).astype("uint8"))
     _, height, width, _ = images.shape
     content = [b"%d" % width, b"%d" % height, *files]
     return _strings(tag, content, create_summary_metadata(None, None))
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    import PIL.Image
+
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()
 
 
 def _strings(tag: str, content: bytes | list[bytes], metadata: Any) -> Summary:

@@ -12,11 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from kerasx import _keras
+from kerasx._keras._tensorboard import make_folders
 from kerasx.summary._encoding import Summary
 
 _HEADER = struct.Struct("<QI")  # A record's length, and that number's checksum.
 _FOOTER_SIZE = 4
-_MARK_SIZE = 100  # At most.
+_MARK_SIZE, _SCALAR_SIZE = 100, 500  # At most.
 
 
 class Moment(NamedTuple):
@@ -30,14 +32,13 @@ class EventFile:
     """What one `fit` writes to one folder."""
 
     def __init__(self, folder: str, run: str, first_step: int | None) -> None:
-        import tensorflow as tf
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        tf.io.gfile.makedirs(folder)
+        make_folders(folder)
         # Readers take a folder's files in the order of their names. Others have a host's here.
         seconds, rest = divmod(time.time_ns(), 10**9)
-        self._records = tf.io.TFRecordWriter(
-            f"{folder}/events.out.tfevents.{seconds}.~{rest:09}.{run}"
-        )
+        path = f"{folder}/events.out.tfevents.{seconds}.~{rest:09}.{run}"
+        self._records = RecordWriter(_keras.open_file(path, "wb"))
         self._is_remote = "://" in folder  # Where each flush uploads the whole file.
         self._moment: Moment | None = None
         self._write(file_version="brain.Event:2")
@@ -46,11 +47,14 @@ class EventFile:
             self._write(step=first_step, session_log={"status": "START"})
 
     def write(self, summary: Summary, step: int, moment: Moment) -> None:
+        self.write_event(step, moment, summary=summary)
+
+    def write_event(self, step: int, moment: Moment, **content: Any) -> None:
         if moment != self._moment:
             self._moment = moment
             mark = f"kerasx step {moment.step} epoch {moment.epoch}"
             self._write(step=step, session_log={"status": "CHECKPOINT", "msg": mark})
-        self._write(step=step, summary=summary)
+        self._write(step=step, **content)
         if not self._is_remote:
             self.flush()
 
@@ -64,6 +68,17 @@ class EventFile:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def holds_run(folder: str) -> bool:
+    """Whether the folder has the curves of some `fit`, and not only what a script has added."""
+    for path in Path(folder).glob("events.out.tfevents.*"):
+        with path.open("rb") as file:
+            events = (event for _, event in read_events(file, longest=_SCALAR_SIZE) if event)
+            tags = (value.tag for event in events for value in event.summary.value)
+            if any(tag.startswith(("batch_", "epoch_", "evaluation_")) for tag in tags):
+                return True
+    return False
 
 
 def cut_after(folder: str, run: str, last: Moment) -> None:
@@ -85,6 +100,7 @@ def cut_after(folder: str, run: str, last: Moment) -> None:
 
 def read_events(file: BinaryIO, longest: float = float("inf")) -> Iterator[tuple[int, Any]]:
     """Each whole record's end, and its event, or None if it is longer than `longest`."""
+    from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
     size, start = file.seek(0, os.SEEK_END), 0
@@ -92,5 +108,10 @@ def read_events(file: BinaryIO, longest: float = float("inf")) -> Iterator[tuple
         file.seek(start)
         length, _ = _HEADER.unpack(file.read(_HEADER.size))
         start += _HEADER.size + length + _FOOTER_SIZE
-        if start <= size:  # Or a kill has cut it short.
-            yield start, Event.FromString(file.read(length)) if length <= longest else None
+        if not length or start > size:  # A kill has cut the file short, or left zeros at its end.
+            return
+        try:
+            event = Event.FromString(file.read(length)) if length <= longest else None
+        except DecodeError:  # TensorBoard, too, reads no further than the first damage.
+            return
+        yield start, event

@@ -1,6 +1,8 @@
 """Who gets a summary: the step that is running, or else the callback of the `fit`."""
 
 import contextlib
+import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,26 +16,37 @@ from kerasx.summary._encoding import Series
 
 Listener = Callable[[Series, Any], None]
 
+
+@dataclasses.dataclass
+class _Seat:
+    """A callback's place among the listeners."""
+
+    audience: int
+    is_own_loop: bool  # Whether the script calls the hooks itself, so that no step is heard.
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+
 # Not per thread: TensorFlow runs each replica's step in a thread of its own.
 _step: Listener | None = None
-# Each with its audience, oldest first, and the tags that it has been warned of.
-_callbacks: dict[Listener, tuple[int, set[str]]] = {}
+_callbacks: dict[Listener, _Seat] = {}  # Oldest first.
 
 
 def report(series: Series, value: Any) -> None:
     if _step:
         _step(series, value)
-    elif _callbacks and not _keras.is_in_model_call():
-        for listener in filter(is_in_audience, _callbacks):
-            _, warned = _callbacks[listener]
-            if not _is_symbolic(value):
-                listener(series, to_numpy(value))
-            elif series.tag not in warned:
-                warned.add(series.tag)
-                warn(
-                    f"The summary {series.tag!r} is not written: it is in a traced function that "
-                    "is no part of the model's steps."
-                )
+        return
+    for listener in filter(is_in_audience, _callbacks):
+        seat = _callbacks[listener]
+        if _keras.is_in_model_call():
+            reason = "it is in a layer, and only `fit` and `evaluate` get summaries out of those"
+            is_lost = seat.is_own_loop and not _keras.is_inferring_shapes()
+        elif is_lost := _is_symbolic(value):
+            reason = "it is in a traced function that is no part of the model's steps"
+        else:
+            listener(series, to_numpy(value))
+        if is_lost and series.tag not in seat.warned:
+            seat.warned.add(series.tag)
+            warn(f"The summary {series.tag!r} is not written: {reason}.")
 
 
 @contextlib.contextmanager
@@ -47,9 +60,9 @@ def in_step(listener: Listener) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def between_steps(listener: Listener, audience: int) -> Iterator[None]:
+def between_steps(listener: Listener, audience: int, is_own_loop: bool) -> Iterator[None]:
     """Only the newest `audience` hears. An older one's `fit` is further out, or it has raised."""
-    _callbacks[listener] = (audience, set())
+    _callbacks[listener] = _Seat(audience, is_own_loop)
     try:
         yield
     finally:
@@ -57,7 +70,8 @@ def between_steps(listener: Listener, audience: int) -> Iterator[None]:
 
 
 def is_in_audience(listener: Listener) -> bool:
-    return listener in _callbacks and _callbacks[listener][0] == [*_callbacks.values()][-1][0]
+    seat = _callbacks.get(listener)
+    return seat is not None and seat.audience == [*_callbacks.values()][-1].audience
 
 
 def to_numpy(value: Any) -> np.ndarray:
@@ -70,6 +84,5 @@ def _is_symbolic(value: Any) -> bool:
 
         if isinstance(value, jax.core.Tracer):
             return True
-    import tensorflow as tf
-
-    return not tf.executing_eagerly()
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and not tf.executing_eagerly()

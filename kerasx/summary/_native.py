@@ -19,7 +19,7 @@ class Catcher:
         import tensorflow as tf
 
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._writer = tf.summary.create_file_writer(self._folder.name)
+        self.writer = tf.summary.create_file_writer(self._folder.name)
         [self._path] = Path(self._folder.name).iterdir()
         self._read = 0
 
@@ -27,15 +27,16 @@ class Catcher:
     def as_default(self, should_record: Callable[[], bool]) -> Iterator[None]:
         import tensorflow as tf
 
-        with self._writer.as_default(UNKNOWN_STEP), tf.summary.record_if(should_record):
+        with self.writer.as_default(UNKNOWN_STEP), tf.summary.record_if(should_record):
             yield
 
     def events(self) -> list[Any]:
-        """Those with a summary that have come since the last call."""
-        self._writer.flush()
+        """Those with a summary or a graph that have come since the last call."""
+        with contextlib.suppress(RuntimeError):  # Whoever was lent the writer has closed it.
+            self.writer.flush()
         with self._path.open("rb") as file:
             file.seek(self._read)
             new = file.read()
         self._read += len(new)
         found = (event for _, event in _event_files.read_events(io.BytesIO(new)))
-        return [event for event in found if event.HasField("summary")]
+        return [event for event in found if event.HasField("summary") or event.graph_def]

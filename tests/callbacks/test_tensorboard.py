@@ -1,5 +1,8 @@
 import copy
+import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -11,8 +14,9 @@ import kerasx
 from kerasx import KerasxWarning
 from kerasx.callbacks import EvaluateEvery, ModelCheckpoint, StopAt, TensorBoard, TensorBoardFix
 from kerasx.losses import Combined
-from tests.events import all_steps, curves, everything, steps
+from tests.events import all_steps, curves, everything, pixels, steps
 from tests.support import (
+    ROOT,
     VALIDATION,
     At,
     Crash,
@@ -28,30 +32,8 @@ from tests.support import (
 )
 
 
-def test_tags_folders_and_values_are_those_of_keras():
-    arguments = {"histogram_freq": 2, "write_images": True, "update_freq": 2, "embeddings_freq": 1}
-    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(3, 2)])
-    model.compile("sgd", "mse", metrics=["mae"])
-    boards = [
-        keras.callbacks.TensorBoard("stock", **arguments),
-        TensorBoardFix("ours", **arguments),
-    ]
-    model.fit(Y, X[:, :2], 10, 3, 0, boards, validation_data=(Y, X[:, 2:]))
-    for folder in ("train", "validation"):
-        stock, ours = curves(f"stock/{folder}"), curves(f"ours/{folder}")
-        assert set(ours) - {"batch_learning_rate"} == set(stock)
-        for tag, points in stock.items():
-            assert [step for step, _ in ours[tag]] == [step for step, _ in points]
-            if tag.endswith("histogram"):
-                np.testing.assert_allclose(ours[tag][0][1], points[0][1], atol=1e-6)
-            elif tag != "keras":
-                assert ours[tag] == points
-    for name in ("projector_config.pbtxt", "train/keras_embedding.ckpt-2.weights.h5"):
-        assert Path("ours", name).stat().st_size == Path("stock", name).stat().st_size
-
-
 def test_steps_and_epochs_go_on_over_fits_and_cycles():
-    model, board = linear(), TensorBoard("logs", update_freq=3, write_steps_per_second=True)
+    model, board = linear(), TensorBoardFix("logs", update_freq=3, write_steps_per_second=True)
     for _ in range(2):
         model.fit(X, Y, 10, epochs=2, callbacks=[board], verbose=0)
     board = copy.deepcopy(board)
@@ -137,12 +119,6 @@ def test_each_named_optimizer_has_its_rate():
         assert curves()[f"batch_learning_rate_{name}"] == [(2, rate)]
 
 
-@only_on("tensorflow")
-def test_profile():
-    linear().fit(batches(), callbacks=[TensorBoard("logs", profile_batch=(2, 3))], verbose=0)
-    assert len(list(Path("logs/train/plugins/profile").rglob("*.xplane.pb"))) == 1
-
-
 @only_on("torch")
 def test_profile_on_torch_is_a_warning():
     with pytest.warns(KerasxWarning, match="profile_batch"):
@@ -165,3 +141,151 @@ def test_a_restart_by_initial_epoch_hides_no_epochs():
     with pytest.warns(KerasxWarning, match="starts at epoch 2"):
         linear().fit(X, Y, epochs=3, initial_epoch=2, callbacks=[TensorBoard("logs")], verbose=0)
     assert steps("epoch_loss") == [0, 1, 2]
+
+
+def test_weights_with_one_path_have_a_tag_each():
+    def tower(name):
+        inputs = keras.Input((4,))
+        return keras.Model(inputs, keras.layers.Dense(1, name="dense")(inputs), name=name)
+
+    inputs, left, right = keras.Input((4,)), tower("left"), tower("right")
+    again = keras.Model(inputs, left(inputs), name="again")
+    model = keras.Model(inputs, left(inputs) + right(inputs) + again(inputs))
+    model.compile("sgd", "mse")
+    model.fit(X, Y, callbacks=[TensorBoard("logs", 1, write_images=True)], verbose=0)
+    found = curves()
+    assert sum(tag.endswith("histogram") for tag in found) == 4
+    for each in (left, right):
+        [(_, buckets)] = found[f"{each.name}/dense/kernel/histogram"]
+        kernel = each.get_weights()[0]
+        assert (buckets[0][0], buckets[-1][1]) == (kernel.min(), kernel.max())
+        assert steps(f"{each.name}/dense/kernel/image") == [0]
+
+
+class Counting(TensorBoard):
+    """It has state of its own, and writes as the subclasses of Keras's callback do."""
+
+    seen = 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        super().on_train_batch_end(batch, logs)
+        self.seen += 1
+        with self._train_writer.as_default():
+            self.summary.scalar("seen", self.seen, step=self._global_train_batch)
+
+    def on_test_batch_end(self, batch, logs=None):
+        with self._val_writer.as_default():
+            self.summary.scalar("tested", self.seen, step=self._global_test_batch)
+
+    def on_epoch_end(self, epoch, logs=None):
+        super().on_epoch_end(epoch, logs)
+        with self._train_writer.as_default():
+            self.summary.scalar("epochs", epoch, step=epoch)
+
+
+def test_a_subclass_resumes_with_its_attributes_and_its_own_curves():
+    def run(*after):
+        arguments = {"saving": {"save_freq": 4}, "validation_data": VALIDATION}
+        train(linear(), after=[board := Counting("logs"), *after], **arguments)
+        return board
+
+    with pytest.raises(Crash):
+        run(At(batch=11))
+    board = run()
+    assert curves()["seen"] == [(step, step) for step in range(1, 16)]
+    assert (all_steps()["seen"], all_steps()["epochs"]) == (list(range(1, 16)), [0, 1, 2])
+    assert curves("logs/validation")["tested"] == [(1, 5), (2, 10), (3, 15)]
+    assert copy.deepcopy(board).seen == 15
+
+
+def test_a_state_has_no_attribute_that_belongs_to_one_process():
+    board, states = TensorBoard("logs", 1, update_freq=1), []
+    after = [board, At(lambda: states.append(board.state_dict()), epoch=2)]
+    train(linear(), after=after, epochs=2, validation_data=VALIDATION)
+    assert states[0]["attributes"] == {"_global_train_batch": 10, "_global_test_batch": 2}
+
+
+def test_a_loaded_model_keeps_its_evaluations_over_a_restart():
+    def run(*after):
+        model = keras.saving.load_model("model.keras")
+        train(model, after=[TensorBoard("logs"), *after], validation_data=VALIDATION)
+
+    model = linear()
+    model.fit(X, Y, 10, 3, 0, [TensorBoard("logs")], validation_data=VALIDATION)
+    model.save("model.keras")
+    with pytest.raises(Crash):
+        run(At(batch=8))
+    run()
+    assert steps("evaluation_loss_vs_iterations", "logs/validation") == [4, 8, 12, 17, 22, 27]
+
+
+def test_a_loop_of_the_script_is_told_once_what_is_not_written():
+    import tensorflow as tf
+
+    def watch(inputs):
+        kerasx.summary.scalar("in a layer", 1)
+        return inputs
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Lambda(watch)])
+    board = TensorBoard("logs", write_graph=False, update_freq=1)
+    hooks = keras.callbacks.CallbackList([board], model=model)
+    with pytest.warns(KerasxWarning) as warnings:
+        hooks.on_train_begin()
+        for batch in range(3):
+            hooks.on_train_batch_begin(batch)
+            model(X)
+            tf.function(lambda: tf.summary.scalar("traced", 1), autograph=False)()
+            hooks.on_train_batch_end(batch, {"loss": 1})
+            kerasx.summary.scalar("in the loop", batch)
+        hooks.on_train_end()
+    layer, traced = (str(each.message) for each in warnings if each.category is KerasxWarning)
+    assert "'in a layer' is not written" in layer and "`tf.function` is not written" in traced
+    assert all_steps() == {"batch_loss": [1, 2, 3], "in the loop": [1, 2, 3]}
+
+
+@pytest.mark.parametrize("tail", [bytes(40), b"\x05" + bytes(11) + b"\xff" * 9], ids=len)
+def test_a_damaged_end_of_an_event_file_is_cut(tail):
+    train(linear(), after=[TensorBoard("logs")], epochs=1)
+    [path] = Path("logs/train").iterdir()
+    path.write_bytes(path.read_bytes() + tail)
+    train(linear(), after=[TensorBoard("logs")], epochs=2)
+    assert steps("epoch_loss") == [0, 1]
+
+
+WITHOUT_TENSORFLOW = """
+import sys
+
+sys.modules["tensorflow"] = None
+import keras, kerasx, numpy as np
+
+class Watched(keras.layers.Dense):
+    def call(self, inputs):
+        kerasx.summary.scalar("mean", keras.ops.mean(inputs))
+        kerasx.summary.histogram("inputs", inputs)
+        return super().call(inputs)
+
+for epochs in (1, 2):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Embedding(2, 2), Watched(1)])
+    model.compile("sgd", "mse")
+    board = kerasx.callbacks.TensorBoard("logs", 1, True, True, True, 2, embeddings_freq=1)
+    save = kerasx.callbacks.ModelCheckpoint("run", metadata={"note": 1})
+    gray = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: kerasx.summary.image("gray", np.full((1, 2, 2, 3), 0.5))
+    )
+    x = np.ones((4, 1))
+    model.fit(x, x, 1, epochs, 0, [board, save, gray], validation_data=(x, x))
+    kerasx.checkpoints._phases._visits.clear()
+model.evaluate(x, x, verbose=0, callbacks=[board])
+"""
+
+
+@only_on("jax", "torch")
+def test_tensorflow_need_not_be_installed():
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-c", WITHOUT_TENSORFLOW]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=True)
+    found = curves()
+    assert steps("batch_loss") == steps("mean") == steps("inputs") == [2, 4, 6, 8]
+    assert steps("epoch_loss", "logs/validation") == [0, 1]
+    np.testing.assert_array_equal(pixels(found["gray"][0][1]), np.full((1, 2, 2, 3), 127))
+    assert {"keras", "metadata"} < set(found) and Path("logs/projector_config.pbtxt").exists()

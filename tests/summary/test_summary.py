@@ -59,7 +59,7 @@ def means(folder="logs/train"):
     ("report", "jit_compile"),
     [
         *((mean, each) for each in XLA),
-        pytest.param(native_mean, False, marks=only_on("tensorflow")),
+        pytest.param(native_mean, False, marks=only_on("tensorflow", "torch")),
     ],
 )
 def test_a_layer_writes_at_the_true_step_over_several_fits(report, jit_compile):

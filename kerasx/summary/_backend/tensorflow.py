@@ -71,7 +71,7 @@ class BackendOutlet(Outlet):
 
     def collect(self) -> list[tuple[int, Summary]]:
         events = self._catcher.events() if self.has_native else []
-        last = {event.summary.value[0].tag: event for event in events}
+        last = {event.summary.value[0].tag: event for event in events if not event.graph_def}
         return super().collect() + [(event.step, event.summary) for event in last.values()]
 
     def _hear_native(self, is_recording: bool) -> bool:
