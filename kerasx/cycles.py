@@ -55,13 +55,14 @@ def fit_cycles(
     epochs = check_int("cycles", cycles) * check_int("epochs_per_cycle", epochs_per_cycle)
     for name in _INSTEAD.keys() & fit_kwargs.keys():
         raise ValueError(f"`fit_cycles` doesn't take `{name}`: {_INSTEAD[name]}.")
-    steps = fit_kwargs.pop("steps_per_epoch", None)
+    steps, size = fit_kwargs.pop("steps_per_epoch", None), fit_kwargs.get("batch_size")
+    shuffle = fit_kwargs.pop("shuffle", True)
     source = CycleSource(
         make_data,
         epochs_per_cycle,
         None if steps is None else check_int("steps_per_epoch", steps),
-        fit_kwargs.get("batch_size"),
-        bool(fit_kwargs.pop("shuffle", True)),
+        None if size is None else check_int("batch_size", size),
+        "batch" if shuffle == "batch" else bool(shuffle),
     )
     callbacks = keras.tree.flatten(fit_kwargs.pop("callbacks", None) or [])
     first = _likely_first_epoch(model, callbacks) or fit_kwargs.get("initial_epoch", 0)

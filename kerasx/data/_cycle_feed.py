@@ -28,7 +28,10 @@ class CycleFeed(Resumable):
         """None, as Keras would cut longer epochs to the length of the first."""
 
     def identity(self) -> dict[str, Any]:
-        return {"epochs_per_cycle": self.source.epochs_per_cycle}
+        passes, batch = self.position
+        # Between epochs nothing depends on the data, and the next cycle's is not drawn yet.
+        of_data = self.source.identity(passes, (self.seed,)) if batch else {}
+        return {"epochs_per_cycle": self.source.epochs_per_cycle, **of_data}
 
     def contents(self) -> Any:
         """None, as each cycle has other data."""

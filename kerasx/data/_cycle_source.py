@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
+from kerasx._keras import _array_data
 from kerasx.data import _sources
 from kerasx.data._feed import Feed
 from kerasx.data._sources.base import Key, Source, replay
@@ -20,7 +21,7 @@ class CycleSource(DrawnSource):
         epochs_per_cycle: int,
         steps_per_epoch: int | None,
         batch_size: int | None,
-        shuffle: bool,
+        shuffle: bool | Literal["batch"],
     ) -> None:
         super().__init__(make_data, self._as_source)
         self.epochs_per_cycle, self._steps = epochs_per_cycle, steps_per_epoch
@@ -28,33 +29,45 @@ class CycleSource(DrawnSource):
         # With `steps_per_epoch`, this is a cycle's passes in a row, and the place that they are at.
         self._chain: Iterator[Any] = iter(())
         self._chained: tuple[Key, int] | None = None
+        self._identity: dict[str, Any] = {}
+        self._identified: Key = ()
 
     def length(self, number: int, seed: Key) -> int | None:
         cycle, epoch = divmod(number, self.epochs_per_cycle)
         return self._steps or self.draw(cycle, seed).length(epoch, self.key)
 
     def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
+        self.identity(number, seed)  # Later, TensorFlow's thread may be drawing the data anew.
         cycle, epoch = divmod(number, self.epochs_per_cycle)
         if self._steps is None:
             return self._read_pass(cycle, epoch, start, seed)
         return self._read_steps(cycle, epoch * self._steps + start, self._steps - start, seed)
 
+    def identity(self, number: int, seed: Key) -> dict[str, Any]:
+        if self._identified != (*seed, number):
+            cycle, epoch = divmod(number, self.epochs_per_cycle)
+            self._identity = self.draw(cycle, seed).identity(epoch, self.key)
+            self._identified = (*seed, number)
+        return {**self._identity, "steps_per_epoch": self._steps}
+
     def _as_source(self, made: Any) -> Source:
         data = self._as_dataset(made)
         is_shuffled = isinstance(data, keras.utils.PyDataset) and not isinstance(data, Feed)
-        return _sources.adapt(data, self._shuffle and is_shuffled, lambda: None)
+        return _sources.adapt(data, bool(self._shuffle) and is_shuffled, lambda: None)
 
     def _as_dataset(self, data: Any) -> Any:
-        parts = keras.tree.flatten(data)
-        if not (isinstance(data, tuple) or all(hasattr(part, "shape") for part in parts)):
-            if data is None or (callable(data) and not hasattr(data, "__iter__")):
-                raise TypeError(
-                    "`make_data` must return what `fit` takes as `x`, or a tuple of arrays. "
-                    f"Received: {data!r}"
-                )
+        if data is None or (callable(data) and not hasattr(data, "__iter__")):
+            raise TypeError(
+                "`make_data` must return what `fit` takes as `x`, or a tuple of arrays. "
+                f"Received: {data!r}"
+            )
+        if not (isinstance(data, tuple) or _array_data.is_arrays(data)):
             return data
         arrays = keras.utils.unpack_x_y_sample_weight(data) if isinstance(data, tuple) else [data]
-        return Batches(*arrays, batch_size=self._batch_size or 32, shuffle=self._shuffle)
+        batches = Batches(*arrays, shuffle=self._shuffle)
+        rows = batches.identity()["number of rows"]
+        batches.batch_size = self._batch_size or _array_data.default_batch_size(rows, self._steps)
+        return batches
 
     def _read_pass(self, cycle: int, number: int, start: int, seed: Key) -> Iterator[Any]:
         # A generator can be read only once.

@@ -80,14 +80,16 @@ class Feed(keras.utils.PyDataset, Served):
                 f"saved run's seed={state['seed']}."
             )
         self.seed = state["seed"]
-        self.has_other_batches = False
-        for name, value in self.identity().items():
-            if state.get(name, value) != value:
-                self.has_other_batches = True
-                warn(
-                    f"The {name} of the {type(self).__name__} was {state[name]} and is now "
-                    f"{value}, so its batches are not those that the saved run would have had."
-                )
+        changes = [
+            f"its {name} was {state[name]} and is now {value}"
+            for name, value in self.identity().items()
+            if state.get(name, value) != value
+        ]
+        self.has_other_batches = bool(changes)
+        if changes:
+            self._position = Position(state["passes"])  # The saved batch counts other rows.
+            again = " The pass that was under way starts again." if state["batch"] else ""
+            warn(f"The data's batches are not the saved run's: {', '.join(changes)}.{again}")
 
     @property
     def position(self) -> Position:

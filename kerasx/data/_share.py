@@ -34,4 +34,4 @@ class Share(NamedTuple):
             return batch
         first = next(part for part in keras.tree.flatten(batch) if part is not None)
         rows = self.of_rows(np.arange(len(first)))
-        return keras.tree.map_structure(lambda part: part[rows], batch, none_is_leaf=False)
+        return keras.tree.map_structure(lambda part: None if part is None else part[rows], batch)

@@ -1,12 +1,12 @@
 """Batches of arrays, in an order that survives a restart."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-import keras
 import numpy as np
 
 from kerasx._messages import check_choice, check_int
+from kerasx.data._columns import Rows
 from kerasx.data._rows import RowFeed, Transform
 
 
@@ -22,11 +22,13 @@ class Batches(RowFeed):
         [2, 2, 1]
 
     Args:
-        x: An array, or a tuple, list or dict of them. Memory maps are read a batch at a time.
+        x: Any array, table or tensor that `fit` takes, or a tuple, list or dict of them. Memory
+            maps are read a batch at a time.
         y: Labels, in any such structure.
         sample_weight: One weight for each row, or a structure like `y`.
         batch_size: Rows in a batch.
-        shuffle: Whether each pass has a new order. The `shuffle` of `fit` has no effect.
+        shuffle: Whether each pass has a new order. `"batch"` only reorders the rows within each
+            batch. The `shuffle` of `fit` has no effect.
         seed: Fixes the order and the generators given to `transform`. By default it is drawn from
             the generator that `keras.utils.set_random_seed` seeds. A checkpoint keeps it.
         drop_remainder: Whether to leave out a last, short batch.
@@ -41,14 +43,14 @@ class Batches(RowFeed):
         sample_weight: Any = None,
         *,
         batch_size: int = 32,
-        shuffle: bool = True,
+        shuffle: bool | Literal["batch"] = True,
         seed: int | None = None,
         drop_remainder: bool = False,
         transform: Transform | None = None,
     ) -> None:
         self.batch_size = check_int("batch_size", batch_size)
-        check_choice("shuffle", shuffle, (True, False))
-        self.shuffle = bool(shuffle)
+        check_choice("shuffle", shuffle, (True, False, "batch"))
+        self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self.drop_remainder = drop_remainder
         super().__init__(_parts(x, y, sample_weight), seed, transform)
         if not len(self):
@@ -56,21 +58,19 @@ class Batches(RowFeed):
                 f"With `drop_remainder=True`, `batch_size` can't exceed the {self._rows} rows. "
                 f"Received: batch_size={batch_size}"
             )
-        if sample_weight is not None and isinstance(self._data[2], np.ndarray):
-            # As in `fit`, one array of weights counts for every output.
-            x, y, weights = self._data
-            self._data = x, y, keras.tree.map_structure(lambda _: weights, y)
 
     def pass_length(self, number: int) -> int:
         whole, remainder = divmod(self._rows, self.batch_size)
         return whole + bool(remainder and not self.drop_remainder)
 
-    def plan_pass(self, rng: np.random.Generator) -> Callable[[int], slice | np.ndarray]:
+    def plan_pass(self, rng: np.random.Generator) -> Callable[[int], Rows]:
         order = rng.permutation(self._rows) if self.shuffle else None
 
-        def rows_of(index: int) -> slice | np.ndarray:
+        def rows_of(index: int) -> Rows:
             span = slice(index * self.batch_size, (index + 1) * self.batch_size)
-            return span if order is None else order[span]
+            if order is None:
+                return span
+            return span.start + order[span].argsort() if self.shuffle == "batch" else order[span]
 
         return rows_of
 

@@ -88,7 +88,7 @@ class Resumable(Feed):
         return self._samples[index % len(self._samples)]
 
     def identity(self) -> dict[str, Any]:
-        return {"length": self.pass_length(0)}
+        return self._source.identity(0, (self.seed,))
 
     def contents(self) -> Any:
         return self.source
@@ -106,7 +106,7 @@ class Resumable(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._expected = None
-        if state["witness"]:
+        if state["witness"] and not self.has_other_batches:
             *place, checksum = state["witness"]
             if self._checksum_at(Position(*place)) != checksum:
                 self._expected = Position(*place), checksum

@@ -2,12 +2,13 @@ import tracemalloc
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 from kerasx import KerasxWarning
 from kerasx.data import Batches
 from tests.data.recorder import ROWS, recorder, rows_seen
-from tests.support import X, Y, bits, classifier, linear, only_on
+from tests.support import BACKEND, X, Y, bits, classifier, linear, only_on
 
 pytestmark = pytest.mark.filterwarnings("error:Your input ran out of data", "error:`shuffle=True`")
 
@@ -137,7 +138,7 @@ def test_the_default_seed_follows_keras_and_a_saved_one_wins():
     assert data.seed == 9
     with pytest.warns(KerasxWarning, match="goes on with the saved run's seed=9"):
         Batches(X, seed=1).load_state_dict(data.state_dict())
-    with pytest.warns(KerasxWarning, match="batch_size .* was 32 and is now 8"):
+    with pytest.warns(KerasxWarning, match="batch_size was 32 and is now 8"):
         Batches(X, batch_size=8).load_state_dict(data.state_dict())
 
 
@@ -145,13 +146,14 @@ def test_the_default_seed_follows_keras_and_a_saved_one_wins():
     ("arguments", "message"),
     [
         ({"y": Y[:5]}, "same number of rows. Received: x: 37, y: 5"),
-        ({"x": X[:0]}, "`x` must be a dense array with at least one row"),
-        ({"x": {"a": None}}, r"`x\['a'\]` must be"),
+        ({"x": X[:0]}, "`x` must be an array with at least one row"),
+        ({"x": {"a": 1}}, r"`x\['a'\]` must be"),
+        ({"x": {"a": None}}, "`x` must hold an array"),
         ({"sample_weight": Y}, "needs labels"),
         ({"batch_size": 0}, "batch_size=0"),
         ({"batch_size": 64, "drop_remainder": True}, "batch_size=64"),
         ({"seed": -1}, "seed=-1"),
-        ({"shuffle": "batch"}, "shuffle='batch'"),
+        ({"shuffle": "rows"}, "shuffle='rows'"),
         ({"transform": 3}, "transform=3"),
     ],
 )
@@ -161,12 +163,28 @@ def test_bad_arguments(arguments, message):
 
 
 @only_on("tensorflow")
-def test_text_is_served_and_ragged_rows_are_refused():
+def test_text_is_served():
     import tensorflow as tf
 
     model = keras.Sequential([keras.Input((1,), dtype="string"), keras.layers.Hashing(100)])
     for text in (np.array([["a"], ["é"]], object), np.array([["a"], ["é"]])):
         hashes = model.predict(Batches(text, shuffle=False), verbose=0)
         np.testing.assert_array_equal(hashes, model(tf.constant(text)))
-    with pytest.raises(ValueError, match="must be dense"):
-        Batches(tf.ragged.constant([[1, 2], [3]]))
+
+
+def test_a_transform_gets_file_names_as_they_are():
+    def load(batch, rng):
+        return np.array([[len(name)] for name in batch], "float32")
+
+    names = ["a", "bb", "ccc"]
+    for column in (pd.Series(names), pd.Series(names, dtype="category"), np.array(names, object)):
+        if BACKEND == "tensorflow":
+            assert Batches(column)[0][0].shape == (3,)
+        else:
+            assert Batches(column, shuffle=False, transform=load)[0][0].tolist() == [[1], [2], [3]]
+
+
+def test_shuffling_within_batches():
+    first, second = passes(2, shuffle="batch")[:5], passes(2, shuffle="batch")[5:]
+    assert [*map(sorted, first)] == [*map(sorted, second)] == passes(1, shuffle=False)
+    assert first != second

@@ -75,6 +75,9 @@ class FeedSource(Source):
     def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
         return self._feed.read_pass(number, start)
 
+    def identity(self, number: int, seed: Key) -> dict[str, Any]:
+        return {**self._feed.identity(), **super().identity(number, seed)}
+
 
 class GrainSource(Source):
     jumps = True

@@ -2,10 +2,6 @@
 
 import abc
 import itertools
-import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -35,6 +31,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
         """The batches of a pass, less the first `start`."""
+
+    def identity(self, number: int, seed: Key) -> dict[str, Any]:
+        """What the meaning of a place within a pass depends on."""
+        return {"length": self.length(number, seed)}
 
     def vary(self, batch: Any) -> Any:
         """A batch like this one, but for each dimension that is known to vary."""
@@ -81,20 +81,3 @@ def replay(batches: Iterator[Any], count: int) -> Iterator[Any]:
                 f"{done}."
             )
     return batches
-
-
-def outlast_group_signals() -> None:
-    """For a worker process. A scheduler signals the whole group, but the batch must be finished."""
-    held, parent = {signal.SIGINT, signal.SIGTERM}, multiprocessing.parent_process()
-    if parent is None or not hasattr(signal, "sigtimedwait"):
-        return
-
-    def obey_only_the_parent() -> None:
-        while parent.is_alive():
-            received = signal.sigtimedwait(held, 1)
-            if received and (received.si_pid, received.si_signo) == (parent.pid, signal.SIGTERM):
-                break
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, held)
-    threading.Thread(target=obey_only_the_parent, daemon=True).start()

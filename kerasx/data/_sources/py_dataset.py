@@ -11,7 +11,8 @@ import numpy as np
 
 from kerasx._messages import warn
 from kerasx._model import _generators
-from kerasx.data._sources.base import Key, Source, outlast_group_signals
+from kerasx.data._sources.base import Key, Source
+from kerasx.data._sources.workers import Shelter
 
 _worker_dataset: Any = None
 
@@ -64,18 +65,23 @@ class PyDatasetSource(Source):
     def _read_with_workers(self, tasks: Iterator[tuple[int, Key]]) -> Iterator[Any]:
         dataset = self._dataset
         if dataset.use_multiprocessing:
-            pool = multiprocessing.Pool(dataset.workers, _start_worker, (dataset,))
+            shelter = Shelter()
+            pool = multiprocessing.Pool(dataset.workers, _start_worker, (dataset, shelter))
+            close = shelter.closer(pool.terminate)
             results = (pool.apply_async(_worker_item, task) for task in tasks)
         else:
             # Threads share the global generators, so those can't be seeded for each batch.
             pool = multiprocessing.pool.ThreadPool(dataset.workers)
+            close = pool.terminate
             results = (pool.apply_async(dataset.__getitem__, (index,)) for index, _ in tasks)
-        with pool:
+        try:
             pending = collections.deque(itertools.islice(results, dataset.max_queue_size or 1))
             while pending:
                 batch = pending.popleft().get()
                 pending.extend(itertools.islice(results, 1))
                 yield batch
+        finally:
+            close()
 
 
 def _seeded_item(dataset: keras.utils.PyDataset, index: int, key: Key) -> Any:
@@ -83,10 +89,10 @@ def _seeded_item(dataset: keras.utils.PyDataset, index: int, key: Key) -> Any:
         return dataset[index]
 
 
-def _start_worker(dataset: keras.utils.PyDataset) -> None:
+def _start_worker(dataset: keras.utils.PyDataset, shelter: Shelter) -> None:
     global _worker_dataset
     _worker_dataset = dataset
-    outlast_group_signals()
+    shelter.enter()
 
 
 def _worker_item(index: int, key: Key) -> Any:

@@ -2,11 +2,13 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from kerasx._model import _generators
-from kerasx.data._sources.base import Key, Source, outlast_group_signals, replay, seeded_iterator
+from kerasx.data._sources.base import Key, Source, replay, seeded_iterator
+from kerasx.data._sources.workers import Shelter
 
 
 class DataLoaderSource(Source):
@@ -15,8 +17,13 @@ class DataLoaderSource(Source):
 
         self._loader = loader
         self._is_iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        # A subclass that makes or changes the batches itself can only be read from its start.
+        self._has_own_loop = any(
+            getattr(type(loader), name) is not getattr(torch.utils.data.DataLoader, name)
+            for name in ("__iter__", "_get_iterator")
+        )
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self.jumps = self.length(0, ()) is not None
+        self.jumps = self.length(0, ()) is not None and not self._has_own_loop
         inner = getattr(self._sampler, "sampler", None)
         self._parts = [loader, self._sampler, inner]
         generators = filter(None, (getattr(part, "generator", None) for part in self._parts))
@@ -27,7 +34,7 @@ class DataLoaderSource(Source):
         if self._is_iterable:
             return None
         try:
-            return len(self._sampler)
+            return len(self._loader if self._has_own_loop else self._sampler)
         except TypeError:
             return None
 
@@ -40,27 +47,30 @@ class DataLoaderSource(Source):
         for part in (*self._parts, loader.dataset):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(number)
-        start_worker = functools.partial(_start_worker, loader.worker_init_fn)
+        if self._has_own_loop:
+            batches = itertools.islice(seeded_iterator(loader, key), self.length(number, seed))
+            return replay(batches, start)
+        shelter = Shelter()
+        start_worker = functools.partial(_start_worker, shelter, loader.worker_init_fn)
         if not self.jumps:
             loader = copy.copy(loader)
             # Workers that stay would carry their generators from pass to pass.
             vars(loader).update(persistent_workers=False, worker_init_fn=start_worker)
-            return replay(seeded_iterator(loader, key), start)
+            return replay(_sheltered(seeded_iterator(loader, key), shelter), start)
         with _generators.seeded(key):
             plan = list(self._sampler)
         options = ("num_workers", "pin_memory", "timeout", "prefetch_factor")
-        return iter(
-            torch.utils.data.DataLoader(
-                _PlannedBatches(loader.dataset, loader.collate_fn, plan, loader.batch_sampler, key),
-                batch_size=None,
-                sampler=range(start, len(plan)),
-                collate_fn=_unchanged,
-                worker_init_fn=start_worker,
-                generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
-                multiprocessing_context=loader.multiprocessing_context,
-                **{name: getattr(loader, name) for name in options},
-            )
+        batches = torch.utils.data.DataLoader(
+            _PlannedBatches(loader.dataset, loader.collate_fn, plan, loader.batch_sampler, key),
+            batch_size=None,
+            sampler=range(start, len(plan)),
+            collate_fn=_unchanged,
+            worker_init_fn=start_worker,
+            generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
+            multiprocessing_context=loader.multiprocessing_context,
+            **{name: getattr(loader, name) for name in options},
         )
+        return _sheltered(batches, shelter)
 
 
 class _PlannedBatches:
@@ -92,8 +102,21 @@ class _PlannedBatches:
         setattr(self._parts[0], name, value)
 
 
-def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
-    outlast_group_signals()
+def _sheltered(batches: Iterable[Any], shelter: Shelter) -> Iterator[Any]:
+    close = shelter.closer()
+    try:
+        # This name keeps the workers until the shelter is closed, and `yield from` would not.
+        iterator = iter(batches)
+        for batch in iterator:  # noqa: UP028
+            yield batch
+    finally:
+        close()
+
+
+def _start_worker(
+    shelter: Shelter, worker_init_fn: Callable[[int], None] | None, worker: int
+) -> None:
+    shelter.enter()
     if worker_init_fn:
         worker_init_fn(worker)
 

@@ -1,0 +1,69 @@
+"""Keeps data workers alive through a signal that a scheduler sends to the whole process group.
+
+The run saves after its current batch, and the workers must still make that batch.
+"""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_HELD = (signal.SIGINT, signal.SIGTERM)
+# At exit, a pool ends its workers at priority 15, and higher priorities come first.
+_BEFORE_POOLS = 20
+
+
+class Shelter:
+    """A worker that has entered it obeys SIGTERM only once its parent has no more use for it."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = multiprocessing.Pipe(duplex=False)
+
+    def closer(self, end_workers: Callable[[], None] = lambda: None) -> Callable[[], Any]:
+        """The parent's function to be done with the workers. It is called at exit at the latest."""
+
+        def close() -> None:
+            self._writer.send_bytes(b"")
+            end_workers()
+
+        return multiprocessing.util.Finalize(None, close, exitpriority=_BEFORE_POOLS)
+
+    def enter(self) -> None:
+        """A program that the worker starts would inherit a signal mask, but not these handlers."""
+        parent = multiprocessing.parent_process()
+        if parent is None or not hasattr(os, "register_at_fork"):
+            return
+        for number in _HELD:
+            signal.signal(number, self._handle)
+        # Python would drop a signal that reaches a forked child before its handlers are reset.
+        os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=self._leave)
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM and self._reader.poll():
+            os._exit(0)
+
+    def _leave(self) -> None:
+        for number, default in zip(
+            _HELD, (signal.default_int_handler, signal.SIG_DFL), strict=True
+        ):
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, default)
+        _unblock()
+
+
+def _block() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
+
+
+def _unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
+
+
+def _end_with(parent: multiprocessing.process.BaseProcess) -> None:
+    parent.join()
+    os._exit(0)
