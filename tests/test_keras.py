@@ -120,8 +120,10 @@ def test_jax_executions():
     function = model.train_function
 
     def counted(state, iterator):
-        counts.append(_keras.jax_batches_in(execution := next(iterator)))
-        return function(state, iter([execution]))
+        items = []
+        result = function(state, (items.append(item) or item for item in iterator))
+        counts.append(sum(map(_keras.jax_batches_in, items)))
+        return result
 
     _keras.shadow(model, "train_function", counted)
     model.fit(X, Y, batch_size=8, verbose=0)
@@ -246,10 +248,14 @@ def test_an_assignment_after_the_last_batch_of_a_stream_is_kept():
 
 @only_on("tensorflow", "jax")
 def test_steps_can_be_wrapped():
-    model, wrapped = linear(), []
-    with _keras.wrapping_steps(model, lambda step: wrapped.append(step) or step):
+    def wrap(step):
+        return lambda *arguments: calls.append(None) or step(*arguments)
+
+    model, calls = linear(run_eagerly=True), []
+    with _keras.wrapping_steps(model, wrap):
         model.make_train_function()
-    assert wrapped == [model.train_step]
+    model.fit(X, Y, verbose=0)
+    assert len(calls) == model.optimizer.iterations.numpy() == 2
 
 
 def test_a_layer_call_is_known_as_one():
@@ -259,17 +265,17 @@ def test_a_layer_call_is_known_as_one():
     assert seen[-1] and not _keras.is_in_model_call()
 
 
-def test_tensorboard_hands_over_its_views_of_the_weights():
+def test_tensorboard_hands_over_the_writing_of_weights():
     class Board(_keras.RedirectedTensorBoard):
-        def write_weight(self, kind, tag, value, epoch):
-            seen.append((kind, tag.split("/", 2)[-1], epoch))
+        def write_weights(self, epoch):
+            seen.append(epoch)
 
-    seen, board = [], Board(histogram_freq=2, write_images=True)
+    seen, board = [], Board("logs", histogram_freq=2)
     board.set_model(linear())
     for epoch in (1, 2):
         board.log_weights(epoch)
-    kinds = ("histogram", "image")
-    assert seen[:2] == [(kind, f"kernel/{kind}", 2) for kind in kinds]
+    assert seen == [2]
+    assert board.folders() == {"train": "logs/train", "validation": "logs/validation"}
 
 
 def test_validation_is_split_off_the_end_and_bad_data_is_refused():

@@ -90,5 +90,6 @@ try:
         sync_state,
         wrapping_steps,
     )
+    from kerasx._keras._versions import RELEASE
 except (ImportError, AttributeError) as error:
     raise unsupported(str(error)) from error

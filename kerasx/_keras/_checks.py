@@ -13,8 +13,8 @@ R = TypeVar("R")
 
 def unsupported(fault: str) -> RuntimeError:
     return RuntimeError(
-        f"kerasx doesn't work with Keras {keras.__version__}: {fault}. It is tested with Keras 3.10 "
-        "to 3.16: install one of those, or upgrade kerasx."
+        f"kerasx doesn't work with Keras {keras.__version__}: {fault}. It is tested with Keras "
+        "3.10 to 3.16: install one of those, or upgrade kerasx."
     )
 
 

@@ -15,7 +15,12 @@ from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDat
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 from kerasx._keras._checks import Undo, assign, checked, require, shadow
-from kerasx._keras._versions import JAX_STACKS_BATCHES, numbers_last_batch, shuffles_by_epoch
+from kerasx._keras._versions import (
+    JAX_STACKS_BATCHES,
+    RELEASE,
+    numbers_last_batch,
+    shuffles_by_epoch,
+)
 
 # One call of the train function: the numbers of its batches, and then the iterator that has them.
 Execution = tuple[Any, ...]
@@ -89,7 +94,20 @@ class EpochLoop:
             "number of batches": self._adapter.num_batches,
             "`steps_per_epoch`": self.steps_per_epoch,
             "`steps_per_execution`": self.steps_per_execution,
+            "shuffle": self._kind_of_shuffle(),
         }
+
+    def _kind_of_shuffle(self) -> str:
+        is_shuffled = self.is_arrays and self._adapter._shuffle
+        if isinstance(self._adapter, PyDatasetAdapter):
+            is_shuffled = self._adapter.shuffle and self._adapter.num_batches
+        if not is_shuffled:
+            return "off"
+        return f"that of Keras {'since' if shuffles_by_epoch(self._adapter) else 'before'} 3.16"
+
+    def reads_ahead_as(self, release: str) -> bool:
+        """JAX's loop reads ahead by a number of batches that differs between releases."""
+        return self._backend != "jax" or release == RELEASE
 
     @checked
     def first_batches(self) -> list[Any]:
@@ -177,7 +195,7 @@ class EpochLoop:
 
     @contextlib.contextmanager
     def watching(self, execution: Execution, see: Callable[[Any], None]) -> Iterator[Execution]:
-        """Shows `see` what the execution reads, unless TensorFlow reads it within a graph."""
+        """Shows `see` what the execution reads, unless a graph reads it for several devices."""
         *numbers, batches = execution
 
         def seen(batch: Any) -> Any:
@@ -186,6 +204,13 @@ class EpochLoop:
 
         if self._backend != "tensorflow":
             yield (*numbers, map(seen, batches))
+            return
+        import tensorflow as tf
+
+        if isinstance(batches, tf.data.Iterator):
+            # A graph may do the reading, so the batches are read here and handed on.
+            taken = list(map(seen, itertools.islice(batches, self.steps_per_execution)))
+            yield (*numbers, _tf_iterator(taken, batches.element_spec)) if taken else execution
             return
         get_next = batches.get_next_as_optional
 
@@ -279,6 +304,15 @@ class EpochLoop:
             yield lambda _: _drop(opened[-1], count)
         finally:
             undo()
+
+
+def _tf_iterator(batches: list[Any], spec: Any) -> Any:
+    """With the spec of the iterator that it stands in for, it causes no new trace."""
+    import tensorflow as tf
+
+    variants = (tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(n)) for n in batches)
+    datasets = (tf.data.experimental.from_variant(each, spec) for each in variants)
+    return iter(functools.reduce(tf.data.Dataset.concatenate, datasets))
 
 
 def _pass_indices(loader_iterator: Any, count: int) -> None:

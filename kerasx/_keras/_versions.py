@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import keras
 import numpy as np
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
@@ -10,6 +11,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 
 from kerasx._keras._checks import require
 
+RELEASE = ".".join(keras.__version__.split(".")[:2])
 # Since 3.16, JAX's loop gets all the batches of an execution as one item, and not one by one.
 JAX_STACKS_BATCHES = hasattr(data_adapter_utils, "PartialBatchList")
 

@@ -12,6 +12,7 @@ import keras
 
 from kerasx import _keras
 from kerasx._model import _generators
+from kerasx.checkpoints._state._data_kinds import LoopData
 from kerasx.checkpoints._state._fingerprint import fingerprint
 from kerasx.checkpoints._state._trail import TRAINING, VALIDATION, Mark, Trail, unpack_generators
 
@@ -19,6 +20,10 @@ _REMEDY = (
     "call `keras.utils.set_random_seed` before it is made, keep its random state in the global "
     "generators or in attributes, and let only `fit` read it; or give `kerasx.data.Resumable` a "
     "function that makes it"
+)
+_UNSEEDED = (
+    "Keras has shuffled the arrays in another way: call `keras.utils.set_random_seed` with one "
+    "seed at each start"
 )
 _QUIET_SECONDS = 2
 
@@ -42,6 +47,7 @@ class Replay:
         self.problems: list[str] = []
         self.drawn: set[str] = set()
         self._trail, self._opened = trail, saved["opened"]
+        self._release = saved.get("keras", _keras.RELEASE)
         self._marks = [Mark(**fields) for fields in saved["marks"]]
         self._loops = {each["index"]: each for each in saved["loops"]}
         self._lost: set[int] = set()
@@ -54,7 +60,7 @@ class Replay:
         data, loop = self._trail.data.get(index), self._loops.get(index)
         if not (data and loop):
             return ["kind of data is another"] if data or loop else []
-        sizes = ((name, loop["sizes"][name], now) for name, now in data.sizes().items())
+        sizes = ((name, loop["sizes"].get(name, now), now) for name, now in data.sizes().items())
         return [f"{name} was {old} and is now {new}" for name, old, new in sizes if old != new]
 
     def run(self, goes_on: bool, lost: Collection[int] = ()) -> None:
@@ -117,7 +123,8 @@ class Replay:
             return _Way.SEEK if data.loop.can_seek else _Way.READ
         if data.may_remember and not last_pass.opened[mark.loop]:
             return _Way.READ  # The very first batch would agree, whatever the data remembers.
-        return _Way.PROBE if mark is last_pass and mark.witness is not None else _Way.SKIP
+        is_doubtful = mark is last_pass and mark.witness is not None and not data.loop.is_arrays
+        return _Way.PROBE if is_doubtful else _Way.SKIP
 
     def _repeat(self, mark: Mark, way: _Way, seek: Callable[[Any], None] | None) -> Mark:
         """Returns the mark that the trail goes on with."""
@@ -151,7 +158,9 @@ class Replay:
         else:
             loop.read(epoch, count, self._progress.tick)
         is_short = way is not _Way.PROBE and twin.executions < mark.executions
-        if is_short or mark.witness not in (None, twin.witness):
+        # An older Keras can't seek, so its marks have a witness that a seek doesn't read.
+        is_other = way is not _Way.SEEK and mark.witness not in (None, twin.witness)
+        if is_short or is_other:
             self._differing.add(mark.loop)
         if way is _Way.PROBE:
             epoch.close()  # type: ignore[attr-defined]
@@ -178,7 +187,19 @@ class Replay:
             whose = "the data's order" if index == TRAINING else "the validation data's order"
             is_unseeded = data.pipeline and data.pipeline.has_unseeded_shuffle()
             if index in self._differing or is_unseeded:
-                self.problems.append(f"{whose} (the {data.name} gives other batches: {_REMEDY})")
+                reason = f"the {data.name} gives other batches: {_REMEDY}"
+                self.problems.append(f"{whose} ({_UNSEEDED if data.loop.is_arrays else reason})")
+        data = self._trail.data.get(TRAINING)
+        if data and self._may_draw_out_of_turn(data):
+            self.problems.append(
+                f"the data's random numbers (Keras {self._release} may read ahead in another way)"
+            )
+
+    def _may_draw_out_of_turn(self, data: LoopData) -> bool:
+        """The saved generators are past the batches that the saving Keras had read ahead."""
+        is_open = self._trail.suspended is not None or data.loop.is_within_pass
+        is_python = not (data.loop.is_arrays or data.pipeline)
+        return is_open and is_python and not data.loop.reads_ahead_as(self._release)
 
 
 def skip_into_epoch(trail: Trail, batches: int) -> None:

@@ -99,7 +99,8 @@ class Trail:
             now["objects"] = None if is_busy else data.state_dict()
             loops.append({**now, "goes_on": index == TRAINING and goes_on})
         marks = [vars(mark) for mark in self.marks]
-        return {"marks": marks, "opened": list(self.opened), "loops": loops}
+        opened = list(self.opened)
+        return {"marks": marks, "opened": opened, "loops": loops, "keras": _keras.RELEASE}
 
     def unsaved(self) -> list[str]:
         return [name for data in self.data.values() for name in data.unsaved()]
@@ -112,7 +113,7 @@ class Trail:
         self.opened[mark.loop] += mark.begins_pass and not _opens_at_once()
         for execution in epoch:
             mark.executions += 1
-            if mark.executions > 1 or loop.is_arrays or mark.has_leftovers:
+            if mark.executions > 1 or loop.can_seek or mark.has_leftovers:
                 yield execution
                 continue
             with loop.watching(execution, functools.partial(_witness, mark)) as watched:
