@@ -39,6 +39,7 @@ class RedirectedTensorBoard(keras.callbacks.TensorBoard):
     """
 
     _batch_trace_context: Any
+    _writers: dict[str, Any]
 
     on_train_begin = keras.callbacks.Callback.on_train_begin
     on_train_batch_begin = keras.callbacks.Callback.on_train_batch_begin

@@ -8,7 +8,7 @@ from typing import Any
 from kerasx._messages import warn
 from kerasx.checkpoints import _foreign
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError, CheckpointList
-from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath, PathLike
+from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._foreign import _keras_files
 from kerasx.checkpoints._foreign._tf2 import files as tf2_files
 from kerasx.checkpoints._storage import _store
@@ -35,6 +35,11 @@ def current_epoch(path: PathLike) -> int:
         warn(
             f"The epoch of {checkpoint.path} isn't known, so it counts as 0. A CheckpointManager "
             'numbers saves, and an Estimator steps. A stats.json like {"epoch": 5} can tell it.'
+        )
+    elif checkpoint and not checkpoint.epoch and Path(path).is_dir() and checkpoint.path.is_file():
+        warn(
+            f"The name of {checkpoint.path} doesn't say that its number is an epoch, so it counts "
+            "as 0. If it is one, give the `filepath` with its `{epoch}`."
         )
     return checkpoint.epoch if checkpoint else 0
 
@@ -156,12 +161,11 @@ def _files(path: PathLike, stores: list[Store]) -> list[Checkpoint]:
     if stores:
         return [] if any(s.states() for s in stores) else _taken_over(stores)
     if Path(path).is_dir():
-        folder = Path(path).absolute()
-        return _keras_files.numbered_in(folder) or tf2_files.in_folder(folder)
+        return _foreign.in_folder(Path(path).absolute())
     if tf2_files.prefix_of(Path(path)):
         return [tf2_files.describe(Path(path).absolute())]
     if Path(path).is_file():
-        if not os.fspath(path).endswith(KERAS_SUFFIXES):
+        if not os.fspath(path).endswith(_keras_files.SUFFIXES):
             raise CheckpointError(f"{os.fspath(path)!r} is not a checkpoint.")
         return [_keras_files.describe(Path(path).absolute())]
     return _foreign.at(Filepath(path))

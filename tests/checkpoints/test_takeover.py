@@ -130,7 +130,7 @@ def test_the_epoch_is_the_number_that_varies(name):
     for epoch in (1, 2, 10):
         Path(name.format(epoch)).touch()
     assert [each.epoch for each in checkpoints.list_checkpoints(".")] == [1, 2, 10]
-    Path("fold-1-07.keras").touch()
+    Path("cp-01-07.keras").touch()
     with pytest.raises(checkpoints.CheckpointError, match="Which number"):
         checkpoints.list_checkpoints(".")
 
@@ -149,3 +149,10 @@ def test_the_epoch_is_the_number_that_varies(name):
 def test_epochs_in_the_names_of_a_folder(name, epoch):
     Path(name).touch()
     assert [each.epoch for each in checkpoints.list_checkpoints(".")] == [epoch] * bool(epoch)
+
+
+def test_a_folder_takes_over_the_files_of_keras_but_not_those_of_kerasx():
+    fit(linear(), keras.callbacks.ModelCheckpoint, "theirs/cp-{epoch}.keras", epochs=1)
+    assert fit(linear(), ModelCheckpoint, "theirs", epochs=2).epoch == [1]
+    fit(linear(), ModelCheckpoint, WEIGHTS, epochs=1)
+    assert fit(linear(), ModelCheckpoint, "run", epochs=2).epoch == [0, 1]

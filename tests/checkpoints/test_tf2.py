@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import keras
@@ -8,6 +9,7 @@ import pytest
 from keras import layers
 
 from kerasx import KerasxWarning
+from kerasx._keras._graph import feeders
 from kerasx.callbacks import ModelCheckpoint, StopAt
 from kerasx.checkpoints import (
     CheckpointError,
@@ -17,9 +19,20 @@ from kerasx.checkpoints import (
     load_tf_weights,
     restore,
 )
+from kerasx.checkpoints._foreign._tf2.branches import in_doubt
+from kerasx.checkpoints._foreign._tf2.graph import Node
 from kerasx.data import Batches
 from kerasx.models import Supervised
-from tests.checkpoints.tf2_models import ARCHITECTURES, OPTIMIZERS, ROWS, TARGETS, Subclassed, small
+from tests.checkpoints.tf2_models import (
+    ARCHITECTURES,
+    FORKS,
+    OPTIMIZERS,
+    ROWS,
+    TARGETS,
+    Subclassed,
+    forked,
+    small,
+)
 from tests.support import BACKEND, ROOT, files_under
 
 OLD = ROOT / "tests/fixtures/tf2"
@@ -193,3 +206,115 @@ def test_a_checkpoint_goes_on_with_the_run(name, file, epoch, capsys):
     assert "data order" in said and ("Not restored: the epoch" in said) == (not epoch)
     assert fit(12).history.epoch == [epoch, epoch + 1]
     assert before.items() <= files_under(folder).items()
+
+
+@pytest.mark.parametrize(
+    ("saved", "arguments"),
+    [
+        ("automatic", {"longer": 0}),
+        ("automatic", {"longer": 0, "names": ("new", "newer")}),
+        ("named", {"longer": 1, **FORKS["named"]}),
+        ("named.hdf5", {"longer": 1, **FORKS["named"]}),
+        ("nested", {"longer": 0, **FORKS["nested"]}),
+    ],
+)
+def test_branches_of_one_shape_are_told_apart(saved, arguments):
+    restore(model := forked(**arguments), OLD / "forked" / saved)
+    assert_predicts(model, f"forked/{saved.removesuffix('.hdf5')}")
+
+
+@pytest.mark.parametrize(
+    ("saved", "arguments", "right"),
+    [
+        ("automatic", {"longer": 1}, ["dense_1", "dense"]),
+        ("automatic", {"longer": 0, "made_first": 1}, ["layer-1", "layer-3"]),
+        ("automatic", {"longer": 1, "names": ("new", "newer")}, ["layer-3", "dense"]),
+        ("nested", {"longer": 1, **FORKS["nested"]}, ["layer-3", "layer-1"]),
+    ],
+)
+def test_branches_that_may_be_swapped_are_refused_until_mapped(saved, arguments, right):
+    model, path = forked(**arguments), OLD / "forked" / saved
+    branches, before = [each.name for each in model.layers if each.weights], model.get_weights()
+    with pytest.raises(CheckpointError, match=r"parallel branches(.|\n)*layer-1 has") as caught:
+        restore(model, path)
+    assert f"names={dict(zip(branches, ['layer-1', 'layer-3'], strict=True))}" in str(caught.value)
+    np.testing.assert_equal(model.get_weights(), before)
+    for wrong in ({branches[0]: "typo"}, {"typo": "layer-1"}, dict.fromkeys(branches, "layer-1")):
+        with pytest.raises(CheckpointError, match="`names` must pair"):
+            load_tf_weights(model, path, names=wrong)
+    load_tf_weights(model, path, names=dict(zip(branches, right, strict=True)))
+    assert_predicts(model, f"forked/{saved}")
+
+
+def test_a_chain_is_paired_by_its_order_whatever_its_names():
+    second, first, inputs = layers.Dense(2), layers.Dense(2), keras.Input((2,))
+    model = keras.Model(inputs, second(first(inputs)))
+    assert feeders(model)[second] == {first, model.layers[0]}
+    saved = [
+        Node({"kernel": Node({}, "key", f"{name}/kernel", (2, 2))}) for name in ("dense", "dense_1")
+    ]
+    for node in saved:
+        node.children["bias"] = Node({}, "key", "bias", (2,))
+    assert in_doubt(model, saved, dict(zip((first, second), saved, strict=True))) == []
+
+
+def test_an_hdf5_file_with_swapped_automatic_names_is_refused():
+    keras.backend.clear_session(free_memory=False)  # For the names.
+    with pytest.raises(CheckpointError, match=r"\['dense_1', 'dense'\].*by_name=True"):
+        restore(forked(longer=1), OLD / "forked/automatic.hdf5")
+
+
+@pytest.mark.parametrize("name", ["whole.hdf5", "whole.keras", "whole.weights.h5"])
+def test_an_hdf5_file_of_keras_2_loads_under_any_suffix(name):
+    restore(model := small(), shutil.copy(OLD / "hdf5/whole.hdf5", name))
+    assert_predicts(model, "hdf5")
+
+
+def fit_to_101(folder, file):
+    model = compiled(small(), keras.optimizers.SGD(0.0))
+    save = ModelCheckpoint(folder / file, save_weights_only=True)
+    stop = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: setattr(model, "stop_training", True)
+    )
+    model.fit(ROWS, TARGETS, epochs=101, callbacks=[save, stop], verbose=0)
+    return model
+
+
+@pytest.mark.parametrize("file", ["", "weights.{epoch:03d}.weights.h5"])
+def test_a_folder_of_hdf5_files_goes_on(file):
+    folder = copied("hdf5")
+    before = files_under(folder)
+    assert [each.epoch for each in list_checkpoints(folder)] == [50, 100]
+    assert current_epoch(folder / file) == restore(small(), folder).epoch == 100
+    model = fit_to_101(folder, file)
+    assert model.history.epoch == [100]
+    assert_predicts(model, "hdf5")
+    assert before.items() <= files_under(folder).items()
+
+
+@pytest.mark.parametrize("file", ["", "other-{epoch}.weights.h5"])
+def test_hdf5_files_that_may_be_of_another_model_are_named(file):
+    folder = copied("hdf5")
+    shutil.copy(folder / "weights.100.hdf5", folder / "critic_epoch100.hdf5")
+    with pytest.warns(KerasxWarning, match=r"doesn't go on from .*weights\.100\.hdf5"):
+        assert fit_to_101(folder, file).history.epoch == [0]
+
+
+def test_without_tensorflow_its_format_is_refused_in_words(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(CheckpointError, match=r"cp-010\.ckpt.*Install `tensorflow`"):
+        latest(OLD / "epochs")
+
+
+def test_a_checkpoint_without_its_optimizers_step_gives_its_weights():
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(OLD / "epochs/cp-010.ckpt"))
+    keys = [key for key in reader.get_variable_to_shape_map() if "_iterations" not in key]
+    tensors = [reader.get_tensor(key) for key in keys]
+    tf.raw_ops.SaveV2(
+        prefix="stripped", tensor_names=keys, shape_and_slices=[""] * len(keys), tensors=tensors
+    )
+    with pytest.warns(KerasxWarning, match="only the weights"):
+        load_tf_weights(model := compiled(small()), "stripped")
+    assert_predicts(model, "epochs")

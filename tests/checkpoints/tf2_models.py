@@ -36,6 +36,20 @@ def branched():
     return keras.Model(inputs, layers.Dense(2)(layers.Concatenate()([shared(right) * 2, deep])))
 
 
+def forked(longer, names=(None, None), nested=False, made_first=0):
+    """Two branches of one shape. The `longer` has an operation more, so Keras lists it first."""
+
+    def branch(name):
+        dense = layers.Dense(2, name=name)
+        return keras.Sequential([keras.Input((4,)), dense]) if nested else dense
+
+    inputs = keras.Input((4,))
+    made = {side: branch(names[side]) for side in (made_first, 1 - made_first)}
+    ends = [made[side](inputs) for side in (0, 1)]
+    ends[longer] = layers.Activation("linear")(ends[longer])
+    return keras.Model(inputs, layers.Subtract()(ends))
+
+
 def convolutional():
     return keras.Sequential(
         [
@@ -94,6 +108,11 @@ ARCHITECTURES = {
     "convolutional": (convolutional, IMAGES),
     "sequences": (sequences, TOKENS),
     "subclassed": (Subclassed, ROWS),
+}
+FORKS = {
+    "automatic": {},
+    "named": {"names": ("left", "right")},
+    "nested": {"names": ("left", "right"), "nested": True},
 }
 OPTIMIZERS = {
     "adam": ("Adam", {"learning_rate": 0.05, "amsgrad": True}),
@@ -169,7 +188,28 @@ def write_fixtures():
         for pattern in ("*.meta", "*.pbtxt", "events.*"):
             for file in Path(name).glob(pattern):
                 file.unlink()
+    write_forked_and_hdf5(note)
     Path("predictions.json").write_text(json.dumps(expected) + "\n")
+
+
+def write_forked_and_hdf5(note):
+    keras.utils.set_random_seed(0)
+    for name, arguments in FORKS.items():
+        keras.backend.clear_session()
+        model = forked(longer=0, **arguments)
+        model.save_weights(f"forked/{name}")
+        if "nested" not in name:
+            model.save_weights(f"forked/{name}.hdf5")
+        note(f"forked/{name}", model)
+
+    model = small()
+    model.compile("adam", "mse")
+    save = keras.callbacks.ModelCheckpoint(
+        "hdf5/weights.{epoch}.hdf5", save_weights_only=True, period=50
+    )
+    model.fit(ROWS, TARGETS, epochs=100, verbose=0, callbacks=[save])
+    model.save("hdf5/whole.hdf5")
+    note("hdf5", model)
 
 
 if __name__ == "__main__":

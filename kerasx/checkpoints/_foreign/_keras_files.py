@@ -1,8 +1,10 @@
 """Reads the files that Keras's own `ModelCheckpoint` left."""
 
-import collections
 import contextlib
 import io
+import os
+import re
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -15,7 +17,9 @@ import numpy as np
 from kerasx._model import _optimizers, _places
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath
-from kerasx.checkpoints._foreign import _numbering
+from kerasx.checkpoints._foreign import _names, _numbering
+
+SUFFIXES = (*KERAS_SUFFIXES, ".hdf5")  # Keras 3 reads the last, but only Keras 2 writes it.
 
 
 def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
@@ -37,31 +41,43 @@ def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint
 
 
 def numbered_in(folder: Path) -> list[Checkpoint]:
-    """A folder's Keras files that have an epoch in their names, oldest first."""
-    families = collections.defaultdict(list)
-    for path in sorted(folder.glob("*")):
-        if path.name.endswith(KERAS_SUFFIXES) and path.is_file():
-            families[_numbering.family(path.name)].append(path)
-    found = [
-        Checkpoint(epoch, None, {}, path)
-        for paths in families.values()
-        for path, epoch in zip(
-            paths, _numbering.epochs_in([path.name for path in paths]), strict=False
-        )
-    ]
+    """A folder's Keras files that have a number in their names, oldest first.
+
+    The epoch is 0 where the number may be something else.
+    """
+    found = []
+    for family in _families(folder):
+        epochs = _numbering.epochs_in(list(family.values()))
+        if epochs or any(map(_numbering.has_count, family.values())) or len(family) > 1:
+            numbered = zip(epochs or [0] * len(family), family, strict=True)
+            found += [Checkpoint(epoch, None, {}, path) for epoch, path in numbered]
     return sorted(found, key=lambda each: each.epoch)
 
 
 def describe(path: Path) -> Checkpoint:
-    """A single file. Its epoch is 0 unless its name leaves no doubt."""
-    return Checkpoint(_numbering.epoch_in(path.name), None, {}, path)
+    """A single file. Its epoch is 0 unless its name, and those of its like, leave no doubt."""
+    family = next((each for each in _families(path.parent) if path in each), {path: stem(path)})
+    try:
+        epochs = _numbering.epochs_in(list(family.values()))
+    except CheckpointError:
+        epochs = None
+    return Checkpoint(epochs[list(family).index(path)] if epochs else 0, None, {}, path)
+
+
+def stem(path: Path) -> str:
+    return re.sub(r"\.(weights\.h5|h5|hdf5|keras)$", "", path.name)
+
+
+def _families(folder: Path) -> list[dict[Path, str]]:
+    paths = (path for path in folder.glob("*") if path.name.endswith(SUFFIXES))
+    return _numbering.families((path, stem(path)) for path in paths if path.is_file())
 
 
 def is_whole(path: Path) -> bool:
     try:
         with _open(path):
             return True
-    except (OSError, zipfile.BadZipFile, KeyError):
+    except (OSError, zipfile.BadZipFile, KeyError, ValueError):
         return False
 
 
@@ -77,17 +93,51 @@ def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            model.load_weights(path)
+            is_legacy = _load_weights(model, path)
         has_optimizer = not any("Skipping variable loading" in str(w.message) for w in caught)
-        if optimizer is not None and not path.name.endswith((".keras", ".weights.h5")):
+        if optimizer is not None and is_legacy:
             has_optimizer = with_optimizer and _load_legacy_optimizer(optimizer, path)
-    except ValueError as error:
+    except (ValueError, KeyError, OSError) as error:
         _assign(model.weights, weights_before)
         _assign(slots, slots_before)
         raise CheckpointError(f"The model doesn't fit {path}. {error}") from error
     if not (has_optimizer and with_optimizer):
         _assign(slots, slots_before)
     return has_optimizer
+
+
+def _load_weights(model: keras.Model, path: Path) -> bool:
+    """Returns whether the file has Keras 2's layout."""
+    with _open(path) as file:
+        group = file if "layer_names" in file.attrs else file.get("model_weights", file)
+        is_legacy = "layer_names" in group.attrs or "layer_names0" in group.attrs
+        by_name = is_legacy and _needs_names(model, group)
+    arguments = {"by_name": True} if by_name else {}
+    if not (is_legacy and path.name.endswith((".keras", ".weights.h5"))):
+        model.load_weights(path, **arguments)
+        return is_legacy
+    # Keras 3 goes by the suffix, but Keras 2 wrote its layout under any name.
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder, "legacy.h5")).symlink_to(path.absolute())
+        model.load_weights(link, **arguments)
+    return True
+
+
+def _needs_names(model: keras.Model, group: h5py.Group) -> bool:
+    """Keras pairs a legacy file's layers by their order, in which branches can change places."""
+    names = map(os.fsdecode, group.attrs.get("layer_names", ()))
+    saved = [name for name in names if len(group[name].attrs.get("weight_names", ()))]
+    layers = [each for each in model.layers if each.weights]
+    if sorted(saved) != sorted(each.name for each in layers):
+        return False
+    moved = [each for each, name in zip(layers, saved, strict=True) if each.name != name]
+    if any(_names.is_automatic(each.name, each) for each in moved):
+        raise ValueError(
+            f"The layers {[each.name for each in moved]} are in another order there, and their "
+            "automatic names don't say which is which. `model.load_weights(path)` pairs them by "
+            "their order, and with `by_name=True` by their names."
+        )
+    return bool(moved)
 
 
 def _load_legacy_optimizer(optimizer: keras.Optimizer, path: Path) -> bool:
@@ -103,7 +153,7 @@ def _load_legacy_optimizer(optimizer: keras.Optimizer, path: Path) -> bool:
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[h5py.File]:
     source: Path | io.BytesIO = path
-    if path.suffix == ".keras":
+    if path.name.endswith(".keras") and not h5py.is_hdf5(path):
         with zipfile.ZipFile(path) as archive:
             source = io.BytesIO(archive.read("model.weights.h5"))
     with h5py.File(source, "r") as file:

@@ -1,37 +1,87 @@
-"""Reads epochs from files' names."""
+"""Reads epochs from files' names, which come here without their suffixes."""
 
+import collections
+import itertools
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 from kerasx.checkpoints._checkpoint import CheckpointError
 
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
-_MARKED = re.compile(r"epoch[-_.= ]?(\d+)", re.IGNORECASE)
-# The 5 of `cp-005.weights.h5` or `weights.05-0.31.keras`; nothing in `resnet50.keras`.
-_SET_APART = re.compile(r"(?<![^-_.=# ])(?<!\d\.)(\d+)(?=[-_.])(?!\.\d)")
+# A date with its time is one number, and so is a score. In `05.0.31`, the score is the `0.31`.
+_NUMBER = re.compile(
+    r"([12]\d{3}[-_.]\d\d[-_.]\d\d(?:[-_T ]\d\d[-_.:]\d\d(?:[-_.:]\d\d)?)?(?!\d)"
+    r"|[12]\d{7}[-_T]\d{6}|\d+(?:\.\d+(?!\d|\.\d))?(?:e-\d+)?)"
+)
+_MOST_DIGITS = 7  # A longer number is a time.
+# These match the text before a number.
+_EPOCH = re.compile(r"(epochs?|(?<![a-z])ep)[-_.= ]?$", re.IGNORECASE)
+_CHECKPOINT = re.compile(r"^((cp|ckpt|checkpoint|weights)[-_.= ]?)?$|#$", re.IGNORECASE)
+_OTHER = re.compile(
+    r"(?<![a-z])(steps?|iter(ation)?s?|batch|bs|fold|split|seed|run|trial|exp|v|version|size)"
+    r"[-_.= ]?$",
+    re.IGNORECASE,
+)
 
 
-def family(name: str) -> str:
+def family(name: str) -> tuple[str, ...]:
     """What names that differ only in their numbers have in common."""
-    return _NUMBER.sub("#", name)
+    return tuple(_NUMBER.split(name)[::2])
 
 
-def epoch_in(name: str) -> int:
-    """0 unless the name leaves no doubt."""
-    numbers = _MARKED.findall(name) or _SET_APART.findall(name)
-    return int(numbers[0]) if len(numbers) == 1 else 0
+def families(named: Iterable[tuple[Path, str]]) -> list[dict[Path, str]]:
+    """Groups files whose names differ only in their numbers, each group in the order of those."""
+    found: dict[object, dict[Path, str]] = collections.defaultdict(dict)
+    for path, name in sorted(named, key=lambda each: (_numbers(each[1]), each[0].name)):
+        found[family(name), path.name.removeprefix(name)][path] = name
+    return list(found.values())
 
 
-def epochs_in(names: list[str]) -> list[int]:
-    """The epochs in names that differ only in their numbers. Empty if they have none."""
-    if _MARKED.search(names[0]):
-        return [int(_MARKED.findall(name)[0]) for name in names]
-    if len(names) == 1:
-        candidates = [(number,) for number in _SET_APART.findall(names[0])]
-    else:
-        columns = zip(*map(_NUMBER.findall, names), strict=True)
-        candidates = [each for each in columns if len(set(each)) > 1 and "".join(each).isdigit()]
+def epochs_in(names: list[str]) -> list[int] | None:
+    """The epochs in the names of one family, or None unless the names say which they are."""
+    texts, rows = family(names[0]), map(_NUMBER.findall, names)
+    marked, varying, likely = [], [], []
+    for index, column in enumerate(zip(*rows, strict=True)):
+        before, after = texts[index : index + 2]
+        if not all(each.isdecimal() and len(each) <= _MOST_DIGITS for each in column):
+            continue
+        numbers = list(map(int, column))
+        is_total = index == len(texts) - 2 and re.fullmatch(r"(?i)[-_ ]?epochs?", after)
+        if _EPOCH.search(before) or is_total:
+            marked.append(numbers)
+        elif not _OTHER.search(before):
+            is_named = _is_named(before, after, column, is_first=not index)
+            if len(set(numbers)) > 1:
+                varying.append(numbers if is_named or _counts_up(numbers) else None)
+            elif is_named:
+                likely.append(numbers)
+    # A number that is the same in several names is a setting, as in `100_epochs_07`.
+    counting = [each for each in marked if len(set(each)) > 1]
+    candidates = counting[:1] or varying or marked[:1] or (likely if len(names) == 1 else [])
     if len(candidates) > 1:
         raise CheckpointError(
             f"Which number in {names[-1]!r} is the epoch? Give the `filepath` with its `{{epoch}}`."
         )
-    return [int(number) for column in candidates for number in column]
+    return candidates[0] if candidates else None
+
+
+def has_count(name: str) -> bool:
+    """Whether a whole number stands apart, as in `unet_256`, unlike in `resnet50`."""
+    return bool(re.search(r"(?<![^-_.=# ])(?<!\d\.)\d+(?![^-_. ])(?!\.\d)", name))
+
+
+def _is_named(before: str, after: str, column: tuple[str, ...], is_first: bool) -> bool:
+    """As in `cp-5`, `7` and `model_005`, unlike in `unet_256` and `3d_unet`."""
+    is_padded = any(len(each) > 1 and each.startswith("0") for each in column)
+    follows_word = bool(_CHECKPOINT.search(before)) and (is_first or before.endswith("#"))
+    return not after[:1].isalpha() and (is_padded or follows_word)
+
+
+def _counts_up(numbers: list[int]) -> bool:
+    """Epochs follow one another, or come in fives. Sizes, such as 128 and 256, do neither."""
+    pairs = itertools.pairwise(sorted(set(numbers)))
+    return any(high - low == 1 for low, high in pairs) or not any(each % 5 for each in numbers)
+
+
+def _numbers(name: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", name)))

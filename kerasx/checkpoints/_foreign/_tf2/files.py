@@ -1,8 +1,8 @@
 """Finds TensorFlow-format checkpoints, and their epochs where those are beyond doubt."""
 
-import collections
 import dataclasses
 import json
+import os
 import re
 from pathlib import Path
 
@@ -17,10 +17,10 @@ STATS = "stats.json"
 
 def prefix_of(path: Path) -> Path | None:
     """What TensorFlow opens, for a prefix, one of its files, or a SavedModel."""
-    named = (
-        path.with_name(re.sub(r"\.(index|data-\d+-of-\d+)$", "", path.name)) if path.name else path
-    )
-    return next((p for p in (named, path / _IN_SAVED_MODEL) if Path(f"{p}.index").is_file()), None)
+    # A prefix may itself end in `.index`.
+    named = Path(re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path)))
+    prefixes = (path, named, path / _IN_SAVED_MODEL)
+    return next((p for p in prefixes if os.path.isfile(f"{p}.index")), None)  # noqa: PTH113
 
 
 def reader_of(path: Path) -> Reader:
@@ -48,13 +48,11 @@ def in_folder(folder: Path) -> list[Checkpoint]:
     if prefix_of(folder) == folder / _IN_SAVED_MODEL:
         [epoch] = _epochs([folder.name]) or [0]
         return _with_stats(folder, [Checkpoint(epoch, None, {}, folder)])
-    paths = [path.with_suffix("") for path in folder.glob("*.index")]
+    paths = [path.with_suffix("") for path in folder.glob("?*.index")]
     exports = (path.parents[1] for path in folder.glob(f"*/{_IN_SAVED_MODEL}.index"))
     paths += [path for path in exports if re.search(r"\d", path.name)]
-    families = collections.defaultdict(list)
-    for path in sorted(paths):
-        families[_numbering.family(path.name)].append(path)
-    found = [each for paths in families.values() for each in _numbered(paths)]
+    families = _numbering.families((path, path.name) for path in paths if prefix_of(path))
+    found = [each for family in families for each in _numbered(list(family))]
     return _with_stats(folder, [each for _, each in sorted(found, key=lambda pair: pair[0])])
 
 
@@ -73,15 +71,12 @@ def _numbered(paths: list[Path]) -> list[tuple[tuple[float, ...], Checkpoint]]:
 
 
 def _epochs(names: list[str]) -> list[int]:
-    """Empty for dates and times, and for the version numbers that name exports."""
+    """Empty unless the names say which they are. A bare number is the version of an export."""
     try:
-        epochs = _numbering.epochs_in([f"{name}.index" for name in names])
+        epochs = _numbering.epochs_in(names)
     except CheckpointError:
         return []
-    is_date = re.search(r"[12]\d{7}|\d{4}[-_.]\d\d[-_.]\d\d", names[0]) and not re.search(
-        "epoch", names[0], re.I
-    )
-    return [] if is_date or names[0].isdigit() else epochs
+    return [] if names[0].isdigit() else epochs or []
 
 
 def _counter(paths: list[Path]) -> str | None:
@@ -104,7 +99,7 @@ def _with_stats(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]
         return checkpoints
     try:
         epoch = json.loads(path.read_bytes())["epoch"]
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OSError, RecursionError) as error:
         raise CheckpointError(
             f'{path} is damaged: it must be JSON like {{"epoch": 5}} ({error!r}).'
         ) from None

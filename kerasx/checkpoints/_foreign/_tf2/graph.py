@@ -1,6 +1,8 @@
 """A checkpoint's tensors, and the graph of objects that held them."""
 
 import dataclasses
+import glob
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -9,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._storage._format import DamagedError
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_PATTERN = re.compile(r"[\[\]*?\\]")
 # Children that hold no weights of a model's, or only those that it also holds elsewhere.
 _NO_WEIGHTS = re.compile(
     r"(non_trainable_|trainable_)?variables|keras_api|signatures|root|save_counter|states|_states"
@@ -72,14 +76,19 @@ class Node:
 
 class Reader:
     def __init__(self, prefix: Path) -> None:
-        import tensorflow as tf
+        try:
+            import tensorflow as tf
+        except ImportError as error:
+            raise CheckpointError(
+                f"{prefix} is in TensorFlow's format, which only TensorFlow reads. Install "
+                "`tensorflow`; the backend can stay as it is."
+            ) from error
 
         self.prefix = prefix
-        if re.search(r"[\[\]*?]", str(prefix.parent)):  # TensorFlow takes the path for a pattern.
+        if _PATTERN.search(str(prefix)):
             self._links = tempfile.TemporaryDirectory()
-            (link := Path(self._links.name, "folder")).symlink_to(prefix.parent.absolute())
-            prefix = link / prefix.name
-        self._reader = self._guarded(tf.train.load_checkpoint, str(prefix))
+            prefix = _linked(prefix.absolute(), Path(self._links.name))
+        self._reader = self._guarded(tf.compat.v1.train.NewCheckpointReader, os.fsencode(prefix))
         self.shapes: dict[str, list[int]] = self._reader.get_variable_to_shape_map()
 
     @property
@@ -125,10 +134,20 @@ class Reader:
         root.children["optimizer"] = optimizer
         return root
 
-    def _guarded(self, read: Any, argument: str | None) -> Any:
+    def _guarded(self, read: Any, argument: str | bytes | None) -> Any:
         import tensorflow as tf
 
         try:
             return read(argument)
-        except (tf.errors.OpError, RuntimeError, IndexError) as error:
+        except (tf.errors.OpError, RuntimeError, IndexError, UnicodeError) as error:
             raise DamagedError(f"{self.prefix} is damaged: {error}") from None
+
+
+def _linked(prefix: Path, scratch: Path) -> Path:
+    """The same checkpoint under a name that TensorFlow doesn't take for a pattern."""
+    if not _PATTERN.search(prefix.name):
+        (scratch / "folder").symlink_to(prefix.parent)
+        return scratch / "folder" / prefix.name
+    for path in prefix.parent.glob(f"{glob.escape(prefix.name)}.*"):
+        (scratch / f"saved{path.name.removeprefix(prefix.name)}").symlink_to(path)
+    return scratch / "saved"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import keras
@@ -55,6 +56,7 @@ def load_tf_weights(
     path: PathLike,
     *,
     key: str | None = None,
+    names: Mapping[str, str] | None = None,
     partial: bool = False,
     weights_only: bool = False,
 ) -> LoadReport:
@@ -72,6 +74,8 @@ def load_tf_weights(
         path: A checkpoint's prefix, a SavedModel, or a folder, of which the newest is taken.
         key: The model's name in a `tf.train.Checkpoint`, or its attribute in the saved model, as
             in `"net/encoder"`. It is needed only if several objects there fit.
+        names: For layers of a functional or sequential model, by name, the saved layer that each
+            gets: its old name, or its place, as in `{"left": "dense_1", "right": "layer-3"}`.
         partial: Whether to load the layers that fit and skip the rest, as for a new head. The
             optimizer is then left alone.
         weights_only: Whether to leave the optimizer alone.
@@ -80,17 +84,20 @@ def load_tf_weights(
         What was loaded and what was skipped.
 
     Raises:
-        CheckpointError: It names each variable that is missing, extra or of another shape.
+        CheckpointError: It names each variable that is missing, extra or of another shape, or
+            the branches that can't be told apart.
     """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras 3 model. Received: model={model!r}")
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"`path` must be a path. Received: path={path!r}")
+    if not isinstance(names, Mapping | None):
+        raise TypeError(f"`names` must be a dict of layers' names. Received: names={names!r}")
     check_choice("partial", partial, (True, False))
     wants_optimizer = getattr(model, "optimizer", None) is not None and not (
         weights_only or partial
     )
-    report = load(model, Path(path), wants_optimizer, key, partial)
+    report = load(model, Path(path), wants_optimizer, key, partial, names)
     if report.skipped:
         _keras.print_message(f"Skipped in loading {report.path}:{_listed(report.skipped)}")
     if wants_optimizer and not report.has_optimizer:
@@ -107,6 +114,7 @@ def load(
     with_optimizer: bool,
     key: str | None = None,
     partial: bool = False,
+    names: Mapping[str, str] | None = None,
 ) -> LoadReport:
     _keras.sync_state(model)
     network = _places.network_of(model)
@@ -114,16 +122,11 @@ def load(
         raise CheckpointError(
             f"{network.name} has no weights yet. Build it, or call it on a batch."
         )
-    found = _choose(network, list(map(files.reader_of, _newest(path))), key, partial)
+    found = _choose(network, list(map(files.reader_of, _newest(path))), key, partial, names or {})
     weights = found.pairing.pairs
     values = [found.reader.read(node.key) for _, node in weights]
     state = optimizers.pair(model, found.root, found.node, weights) if with_optimizer else None
     values += [found.reader.read(node.key) for _, node in state or ()]
-    if doubts := found.pairing.doubts:
-        warn(
-            f"The layers {doubts} have one shape, and were made in another order than the saved "
-            "ones. They were paired by their places in the graph: check the model's predictions."
-        )
     for (variable, _), value in zip([*weights, *(state or ())], values, strict=True):
         variable.assign(value.astype(variable.dtype))
     _model_state.finish_loading(_places.layer_places(network).values())
@@ -155,16 +158,25 @@ def _newest(path: Path) -> list[Path]:
 
 
 def _choose(
-    model: keras.Model, readers: list[Reader], key: str | None, partial: bool
+    model: keras.Model,
+    readers: list[Reader],
+    key: str | None,
+    partial: bool,
+    names: Mapping[str, str],
 ) -> _Candidate:
     candidates = []
     for reader in readers:
         root = reader.root()
         for name, node in _objects(reader, root, key).items():
-            pairing = pair(model, node, not reader.has_graph, partial)
+            pairing = pair(model, node, not reader.has_graph, partial, names)
             candidates.append(_Candidate(reader, root, name, node, pairing))
     candidates.sort(key=_rank)
     best = candidates[0]
+    if unused := {name: saved for name, saved in names.items() if name not in best.pairing.mapped}:
+        raise CheckpointError(
+            "`names` must pair layers of a functional or sequential model with one saved layer "
+            f"each, by its name or its place in {_name(best)}. Received: names={unused!r}"
+        )
     if best.pairing.problems and not (partial and best.pairing.pairs):
         unbuilt = [each.name for each in _places.layer_places(model).values() if not each.built]
         hint = f"These layers are not built: {', '.join(unbuilt)}." if unbuilt else ""
@@ -176,6 +188,15 @@ def _choose(
         raise CheckpointError(
             f"The model fits {' and '.join(map(_name, equals))} alike. Say which, with `key` or "
             "with a checkpoint's own prefix as `path`."
+        )
+    if doubts := best.pairing.doubts:
+        saved = [f"{place} has {node.weights()[0].name}" for _, place, node in doubts]
+        by_order = {**names, **{layer.name: place for layer, place, _ in doubts}}
+        raise CheckpointError(
+            f"The layers {[layer.name for layer, *_ in doubts]} are parallel branches of one "
+            f"shape, and nothing says which is which in {_name(best)}:{_listed(saved)}\n"
+            "Give them their old names if you chose those, or pair them with `load_tf_weights`. "
+            f"By their order, it would be `names={by_order}`."
         )
     return best
 

@@ -43,7 +43,9 @@ def pair(model: keras.Model, root: Node, own: Node, weights: Pairs) -> Pairs | N
     if not model.optimizer.built:
         _optimizers.build(model, model.optimizer, model.trainable_variables)
     [(node, slots)] = candidates.items()
-    return _pair_state(model, optimizer, node, root, weights, slots)
+    pairs = _pair_state(model, optimizer, node, root, weights, slots)
+    # A tool that strips an optimizer's tensors from a checkpoint leaves their nodes in its graph.
+    return pairs if pairs and all(saved.key for _, saved in pairs) else None
 
 
 def _pair_state(

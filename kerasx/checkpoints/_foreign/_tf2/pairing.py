@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import keras
 
 from kerasx import _keras
 from kerasx._model import _places
+from kerasx.checkpoints._foreign._names import is_automatic
+from kerasx.checkpoints._foreign._tf2 import branches
 from kerasx.checkpoints._foreign._tf2.graph import Node
 
 # What Keras 2 called it, where Keras 3 has another name.
@@ -20,14 +22,18 @@ class Pairing:
 
     pairs: list[tuple[keras.Variable, Node]] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
-    # Layers of one shape that only their positions tell apart, against the order of their names.
-    doubts: list[str] = dataclasses.field(default_factory=list)
+    # The layers that may have changed places, each with the place and the node that it has got.
+    doubts: list[tuple[keras.Layer, str, Node]] = dataclasses.field(default_factory=list)
+    mapped: set[str] = dataclasses.field(default_factory=set)  # Those of `names` that were found.
 
 
-def pair(model: keras.Layer, node: Node, by_names: bool, partial: bool) -> Pairing:
+def pair(
+    model: keras.Layer, node: Node, by_names: bool, partial: bool, names: Mapping[str, str]
+) -> Pairing:
     """A layer's own variables are paired all together, or not at all."""
     pairing = Pairing()
-    found = dict(_by_names(model, node) if by_names else _Walk(pairing, partial).visit(model, node))
+    walk = _Walk(pairing, partial, names)
+    found = dict(_by_names(model, node) if by_names else walk.visit(model, node))
     listed: set[int] = set()
     for layer in _places.layer_places(model).values():
         own = [each for each in _own_weights(layer) if id(each) not in listed]
@@ -71,7 +77,8 @@ def _by_names(model: keras.Layer, root: Node) -> Iterator[tuple[int, Node]]:
 
 
 class _Walk:
-    def __init__(self, pairing: Pairing, partial: bool) -> None:
+    def __init__(self, pairing: Pairing, partial: bool, names: Mapping[str, str]) -> None:
+        self._names = names
         self._pairing, self._partial, self._seen = pairing, partial, set[int]()
 
     def visit(self, layer: keras.Layer, node: Node) -> Iterator[tuple[int, Node]]:
@@ -89,53 +96,46 @@ class _Walk:
 
     def _children(self, layer: keras.Layer, node: Node) -> Iterator[tuple[keras.Layer, Node]]:
         if _keras.is_graph(layer):
-            numbered = {int(n[6:]): v for n, v in node.children.items() if re.match(r"layer-\d", n)}
-            saved = [numbered[index] for index in sorted(numbered) if numbered[index].weights()]
-            yield from self._in_graph([each for each in layer.layers if each.weights], saved)
+            yield from self._in_graph(layer, node)
             return
         for label, child in _places.attributes(layer, keras.Layer):
             if found := node.child(label):
                 yield child, found
 
-    def _in_graph(
-        self, layers: list[keras.Layer], nodes: list[Node]
-    ) -> Iterator[tuple[keras.Layer, Node]]:
+    def _in_graph(self, model: keras.Model, root: Node) -> Iterator[tuple[keras.Layer, Node]]:
         """By the names that someone chose, and the rest in order.
 
         Automatic names depend on what else the process has built, but the order can change too,
         where a branch has more or fewer operations in Keras 3.
         """
+        labels = [label for label in root.children if re.fullmatch(r"layer-\d+", label)]
+        places = {root.children[each]: each for each in sorted(labels, key=lambda n: int(n[6:]))}
+        layers = [each for each in model.layers if each.weights]
+        nodes = [each for each in places if each.weights()]
         names = {node: _layer_name(node) for node in nodes}
-        by_name = {}
-        for layer in layers:
-            named = [node for node in nodes if names[node] == layer.name]
-            if len(named) == 1 and not _is_automatic(layer.name, layer):
+        by_name: dict[keras.Layer, Node] = {}
+        for layer in sorted(layers, key=lambda each: each.name not in self._names):
+            wanted = self._names.get(layer.name, layer.name)
+            named = [node for node in nodes if wanted in (names[node], places[node])]
+            if len(named) != 1 or named[0] in by_name.values():
+                continue
+            if layer.name in self._names:
+                self._pairing.mapped.add(layer.name)
+            if layer.name in self._names or not is_automatic(layer.name, layer):
                 by_name[layer] = named[0]
         yield from by_name.items()
         unnamed = (node for node in nodes if node not in by_name.values())
-        rest = list(zip((each for each in layers if each not in by_name), unnamed, strict=False))
-        self._note_doubts(rest)
-        for layer, node in rest:
-            is_renamed = not any(_is_automatic(name, layer) for name in (layer.name, names[node]))
+        in_order = zip((each for each in layers if each not in by_name), unnamed, strict=False)
+        rest = {}
+        for layer, node in in_order:
+            is_renamed = not any(is_automatic(name, layer) for name in (layer.name, names[node]))
             # Another name in another place is another layer.
             is_moved = layers.index(layer) != nodes.index(node)
             if not (is_renamed and (self._partial or is_moved)):
-                yield layer, node
-
-    def _note_doubts(self, pairs: list[tuple[keras.Layer, Node]]) -> None:
-        """Automatic names count up as layers are made, and a nested model goes by its first."""
-        alike: dict[object, list[tuple[int, int, str]]] = {}
-        for layer, node in pairs:
-            scopes = (
-                name.rpartition("/")[0] for name in (layer.weights[0].path, node.weights()[0].name)
-            )
-            own, saved = (scope.rpartition("/")[2] for scope in scopes)
-            if re.sub(r"_\d+$", "", own) == re.sub(r"_\d+$", "", saved):
-                kind = (type(layer), *(tuple(each.shape) for each in layer.weights))
-                alike.setdefault(kind, []).append((_number(own), _number(saved), layer.name))
-        for group in alike.values():
-            if sorted(group) != sorted(group, key=lambda each: (each[1], each[0], each[2])):
-                self._pairing.doubts += [name for *_, name in group]
+                rest[layer] = node
+        for layer in branches.in_doubt(model, list(places), rest):
+            self._pairing.doubts.append((layer, places[rest[layer]], rest[layer]))
+        yield from rest.items()
 
 
 def _layer_name(node: Node) -> str:
@@ -145,12 +145,3 @@ def _layer_name(node: Node) -> str:
     if "layer-0" in node.children or not all(scopes):
         return ""
     return scopes[0][-1] if is_leaf and len(set(map(tuple, scopes))) == 1 else scopes[0][0]
-
-
-def _is_automatic(name: str, layer: keras.Layer) -> bool:
-    stem = re.sub(r"_\d+$", "", name)
-    return stem.replace("_", "") in ("", type(layer).__name__.lower(), "model")
-
-
-def _number(name: str) -> int:
-    return int(match[1]) if (match := re.search(r"_(\d+)$", name)) else 0
