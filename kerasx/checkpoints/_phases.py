@@ -83,7 +83,8 @@ class Visit:
         compilation = _keras.compilation(model) if model.compiled else None
         signature = Signature.of(model, data)
         optimizers = leaves(getattr(model, "optimizer", None))
-        is_untrained = not (clock_of(model).step or any(n.iterations.numpy() for n in optimizers))
+        updates = (keras.ops.convert_to_numpy(each.iterations) for each in optimizers)
+        is_untrained = not (clock_of(model).step or any(updates))
         references = _weak(model), _weak(compilation), _weak(source)
         return cls(signature, epochs, limits, *references, is_untrained)
 
