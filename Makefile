@@ -5,6 +5,10 @@ TORCH ?= torch==2.13.0
 # tensorflow-addons, the reference for the triplet losses, needs an environment of its own.
 ADDONS_BASE_PYTHON ?= python3.11
 
+# The oldest Keras that is supported, and the newest that keras-hub 0.32 can be imported on.
+KERAS_FLOOR ?= 3.10.0
+KERAS_FOR_HUB ?= 3.15.1
+
 SITE ?= site
 
 # Compiling all that is installed takes minutes, so Python is left to cache what it imports.
@@ -12,9 +16,17 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 ADDONS := $(VENV)/addons
+RELEASES := $(abspath $(VENV))/keras
 PYTEST := $(BIN)/python -m pytest -q --numprocesses=2 --dist=worksteal
 
-.PHONY: demo test test-ci test-all lint docs addons-fixture tf2-fixture benchmarks
+# Tests Keras $(1) on each backend, and hands runs over to Keras $(2) and back.
+test_release = for backend in tensorflow jax torch; do \
+	KERAS_BACKEND=$$backend PYTHONPATH=$(RELEASES)/$(1) OTHER_KERAS=$(RELEASES)/$(2) \
+	$(PYTEST) tests/test_keras.py tests/versions/test_releases.py || exit; done
+INSTALL_ALONE := $(BIN)/python -m pip install --quiet --no-compile --no-deps --target
+
+.PHONY: demo test test-ci test-all test-floor test-versions newest-keras
+.PHONY: lint docs addons-fixture tf2-fixture benchmarks
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -25,10 +37,18 @@ test: $(VENV)/.dev
 test-ci test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/python
 test-ci: MARKED = not exhaustive
 test-all: MARKED = exhaustive or not exhaustive
-test-ci test-all: test $(VENV)/.backends $(ADDONS)/.installed
+test-all: test-versions
+test-ci test-all: test test-floor $(VENV)/.backends $(ADDONS)/.installed
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "slow and ($(MARKED))"
 	KERAS_BACKEND=jax $(PYTEST) -m "$(MARKED)"
 	KERAS_BACKEND=torch $(PYTEST)
+
+test-floor: $(VENV)/.backends $(RELEASES)/$(KERAS_FLOOR)/keras newest-keras
+	$(call test_release,$(KERAS_FLOOR),newest)
+
+test-versions: test-floor $(RELEASES)/$(KERAS_FOR_HUB)/keras
+	$(call test_release,$(KERAS_FOR_HUB),$(KERAS_FLOOR))
+	$(call test_release,newest,$(KERAS_FOR_HUB))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -62,6 +82,13 @@ $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 $(VENV)/.backends: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev,jax,torch]" "$(TORCH)" pytorch-metric-learning
 	touch $@ $(VENV)/.dev
+
+$(RELEASES)/%/keras: | $(BIN)/python
+	$(INSTALL_ALONE) $(RELEASES)/$* keras==$*
+
+newest-keras: | $(BIN)/python
+	rm -rf $(RELEASES)/newest
+	$(INSTALL_ALONE) $(RELEASES)/newest keras
 
 $(ADDONS)/.installed: | $(BIN)/python
 	$(ADDONS_BASE_PYTHON) -m venv $(ADDONS)

@@ -49,6 +49,7 @@ nav:
       - scale-out.md
       - tensorflow-2.md
       - addons.md
+      - versions.md
   - examples.md
   - faq.md
   - API:
