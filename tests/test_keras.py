@@ -131,7 +131,7 @@ def test_jax_executions():
 
 
 def test_the_global_seed_state():
-    keras.utils.set_random_seed(0)
+    keras.backend.clear_session(free_memory=False)
     assert _keras.global_seed_state() is None
     before = _keras.global_seed_state(create=True).numpy().copy()
     keras.random.normal(())
@@ -256,6 +256,17 @@ def test_steps_can_be_wrapped():
         model.make_train_function()
     model.fit(X, Y, verbose=0)
     assert len(calls) == model.optimizer.iterations.numpy() == 2
+
+
+@pytest.mark.parametrize("stage", ["train", "test"])
+def test_a_step_can_be_replaced_in_one_function(stage):
+    model, name, calls = linear(run_eagerly=True), f"{stage}_step", []
+    own = getattr(model, name)
+    with _keras.replacing_step(model, name, lambda *data: calls.append(None) or own(*data)):
+        getattr(model, f"make_{stage}_function")()
+    (model.fit if stage == "train" else model.evaluate)(X, Y, verbose=0)
+    assert len(calls) == 2
+    assert name not in vars(model)
 
 
 def test_a_layer_call_is_known_as_one():

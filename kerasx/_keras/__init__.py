@@ -87,6 +87,7 @@ try:
         jax_batches_in,
         keep_assignments,
         record_layouts,
+        replacing_step,
         sync_state,
         wrapping_steps,
     )

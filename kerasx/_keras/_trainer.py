@@ -8,7 +8,7 @@ import keras
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from kerasx._keras._checks import checked, shadow
-from kerasx._keras._versions import JAX_STACKS_BATCHES, renamed
+from kerasx._keras._versions import JAX_STACKS_BATCHES, TORCH_FINDS_STEP_LATE, renamed
 
 
 def sync_state(model: keras.Model) -> None:
@@ -44,6 +44,29 @@ def wrapping_steps(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[N
         yield
     finally:
         undo()
+
+
+@contextlib.contextmanager
+def replacing_step(model: keras.Model, name: str, step: Callable[..., Any]) -> Iterator[None]:
+    """The function made in here runs `step` in place of "train_step" or "test_step"."""
+    undo = shadow(model, name, step)
+    try:
+        yield
+    finally:
+        undo()
+    if keras.backend.backend() != "torch" or not TORCH_FINDS_STEP_LATE:
+        return
+    attribute = name.replace("step", "function")
+    function = getattr(model, attribute)
+
+    def call(batches: Any) -> Any:
+        undo = shadow(model, name, step)
+        try:
+            return function(batches)
+        finally:
+            undo()
+
+    setattr(model, attribute, call)
 
 
 @checked

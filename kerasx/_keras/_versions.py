@@ -1,4 +1,4 @@
-"""The ways in which the supported releases of Keras differ, each found by a look at Keras."""
+"""The ways in which the supported releases of Keras differ, found by a look where possible."""
 
 import functools
 from typing import Any
@@ -14,6 +14,8 @@ from kerasx._keras._checks import require
 RELEASE = ".".join(keras.__version__.split(".")[:2])
 # Since 3.16, JAX's loop gets all the batches of an execution as one item, and not one by one.
 JAX_STACKS_BATCHES = hasattr(data_adapter_utils, "PartialBatchList")
+# Before 3.16, PyTorch's train and test functions look the model's step up at each call.
+TORCH_FINDS_STEP_LATE = tuple(map(int, RELEASE.split("."))) < (3, 16)
 
 
 def renamed(owner: object, name: str, former_name: str) -> Any:

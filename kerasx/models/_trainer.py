@@ -310,11 +310,8 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
             record, logs = self.__take_step(portable, data, phase, is_rehearsal=False)
             return phase.logbook.record(record, logs, _keras.loss_tracker(self), _rows(data))
 
-        undo = _keras.shadow(self, name, _backend.native_step(self, step, phase.training))
-        try:
+        with _keras.replacing_step(self, name, _backend.native_step(self, step, phase.training)):
             yield
-        finally:
-            undo()
 
     def __take_step(
         self, portable: Callable[[Any], Any], data: Any, phase: Phase, is_rehearsal: bool
