@@ -220,6 +220,7 @@ class Fit:
     # Between Keras's hooks
 
     def _step_into(self, running: _keras.RunningFit) -> None:
+        self.on_close(running.release)
         self.on_close(running.training.wrap_epochs(self._epoch))
         self.on_close(running.training.guard(self.guard))
         self.on_close(running.before_validation(self.guard.around(self._end_batches)))

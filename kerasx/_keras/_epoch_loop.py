@@ -245,6 +245,15 @@ class EpochLoop:
         """Opens the next epoch's iterator, as Keras does when an epoch has used the data up."""
         self.iterator._current_iterator, self.iterator._steps_seen = self.open(), 0
 
+    @property
+    def opened(self) -> Iterator[Any]:
+        return self.iterator._current_iterator
+
+    def release(self) -> None:
+        """TensorFlow prints an error if an open iterator is left to the garbage collector."""
+        if self._backend == "tensorflow":
+            self.iterator._current_iterator = self.iterator._epoch_iterator = None
+
     def reset(self) -> None:
         self.iterator.reset()
 

@@ -120,6 +120,10 @@ class RunningFit:
 
         return shadow(self._model, "_should_eval", hooked)
 
+    def release(self) -> None:
+        for loop in filter(None, (self.training, self._validation)):
+            loop.release()
+
     def start_at_epoch(self, epoch: int) -> Undo:
         """Overrides `initial_epoch`, which `fit` reads after `on_train_begin`."""
         return shadow(self._model, "_initial_epoch", epoch)

@@ -18,7 +18,6 @@ class FeedLoop:
     def __init__(self, feed: "Feed", loop: _keras.EpochLoop) -> None:
         self._feed, self._loop = feed, loop
         self._reading: Reading | None = None
-        self._iterator: Iterator[Any] = iter(())
         loop.serve(self._batches, self._epoch)
         loop.before_reset(self._reset)
 
@@ -41,7 +40,7 @@ class FeedLoop:
             self._reading = feed.start_reading(one_pass=not steps)
             # PyTorch draws a number for each iterator, and the saved run opened none here.
             generators = _generators.capture_torch() if first or (is_resumed and steps) else {}
-            self._iterator = loop.open()
+            loop.open_ahead()
             _generators.restore_torch(generators)
         reading = self._reading
         for step in range(first, steps, most) if steps else itertools.count(first, most):
@@ -53,7 +52,7 @@ class FeedLoop:
             if not (count := reading.available(most)):
                 break
             taken = reading.taken + count
-            yield loop.execution(step, self._iterator)
+            yield loop.execution(step, loop.opened)
             reading.taken = taken
         if not steps:
             reading.has_ended = True

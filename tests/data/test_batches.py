@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 
 import keras
@@ -6,9 +7,11 @@ import pandas as pd
 import pytest
 
 from kerasx import KerasxWarning
+from kerasx.callbacks import ModelCheckpoint, StopAt
 from kerasx.data import Batches
 from tests.data.recorder import ROWS, recorder, rows_seen
-from tests.support import BACKEND, X, Y, bits, classifier, linear, only_on
+from tests.drop_in.test_batches import Listed
+from tests.support import BACKEND, X, Y, bits, classifier, linear, only_on, restart
 
 pytestmark = pytest.mark.filterwarnings("error:Your input ran out of data", "error:`shuffle=True`")
 
@@ -188,3 +191,21 @@ def test_shuffling_within_batches():
     first, second = passes(2, shuffle="batch")[:5], passes(2, shuffle="batch")[5:]
     assert [*map(sorted, first)] == [*map(sorted, second)] == passes(1, shuffle=False)
     assert first != second
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_stop_leaves_no_iterator_for_tensorflow_to_complain_of(is_served, capfd):
+    def fit(*callbacks, **arguments):
+        rows = X.repeat(30, axis=0), Y.repeat(30)
+        data = Batches(*rows) if is_served else Listed(*rows)
+        linear().fit(data, callbacks=[*callbacks], verbose=0, **arguments)
+
+    gc.collect()
+    capfd.readouterr()
+    for steps in (2, 3):
+        fit(StopAt(steps=steps), ModelCheckpoint("run"))
+        restart()
+    fit(ModelCheckpoint("steps"), steps_per_epoch=2)
+    gc.collect()
+    assert "finalizing GeneratorDataset" not in capfd.readouterr().err
