@@ -211,3 +211,7 @@ def test_tensorboard_counts_on_through_the_phases():
         with pytest.raises(Crash):
             run(script, "parts", batch=batch)
     assert run(script, "parts")[0] == run(script, "whole")[0]
+
+
+def test_a_log_that_was_resumed_has_its_header_in_the_next_phase():
+    assert_drop_in(transfer_learning("arrays", False, False), 8)

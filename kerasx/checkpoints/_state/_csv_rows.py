@@ -75,8 +75,9 @@ class CSVRows(Attributes):
             file.write(rows)
         logger.csv_file = _keras.open_file(logger.filename, "a")
         logger.keys, logger.writer = keys, None
-        logger.append_header = not rows
-        if keys is not None:
+        # Without `append`, the logger's next `fit` empties the file and must write the header.
+        logger.append_header = not (rows and logger.append)
+        if rows and keys is not None:
             # With a writer in place, it won't write the header again.
             logger.writer = csv.DictWriter(logger.csv_file, ["epoch", *keys], delimiter=logger.sep)
 
