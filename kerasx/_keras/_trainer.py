@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from kerasx._keras._checks import checked, shadow
@@ -62,11 +63,17 @@ def replacing_step(model: keras.Model, name: str, step: Callable[..., Any]) -> I
     def call(batches: Any) -> Any:
         undo = shadow(model, name, step)
         try:
-            return function(batches)
+            # Here `train_on_batch` and `test_on_batch` pass on the arrays that they were given.
+            return function(keras.tree.map_structure(_as_tensor, batches))
         finally:
             undo()
 
     setattr(model, attribute, call)
+
+
+def _as_tensor(part: Any) -> Any:
+    is_numbers = isinstance(part, np.ndarray) and part.dtype.kind in "biuf"
+    return keras.ops.convert_to_tensor(part) if is_numbers else part
 
 
 @checked
