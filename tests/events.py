@@ -4,11 +4,19 @@ import collections
 import io
 from pathlib import Path
 
+import keras
 import numpy as np
 import PIL.Image
+import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
+
+# Until Keras 3.16, PyTorch refuses `steps_per_execution`.
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
+with_executions = pytest.mark.skipif(
+    keras.backend.backend() == "torch" and KERAS < (3, 16), reason="needs `steps_per_execution`"
+)
 
 
 def curves(folder="logs/train"):

@@ -11,10 +11,9 @@ import pytest
 from keras import layers, optimizers
 
 from kerasx.callbacks import TensorBoard
-from tests.events import curves, pixels
+from tests.events import KERAS, curves, pixels, with_executions
 from tests.support import VALIDATION, X, Y, bits, linear, only_on
 
-KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 pytestmark = pytest.mark.skipif(KERAS < (3, 15), reason="Keras's callback has changed since")
 RARE = [pytest.mark.slow, pytest.mark.exhaustive]
 # These are the tags that docs/tensorboard.md lists as kerasx's own.
@@ -361,6 +360,7 @@ def test_a_profile_has_its_trace(batches, tag, assert_same_logs):
     assert len(list(Path("logs/train/plugins/profile").rglob("*.xplane.pb"))) == 1
 
 
+@with_executions
 def test_steps_count_batches_where_keras_counts_otherwise():
     """Keras's `batch_` tags count executions, and its evaluations count updates."""
     results = []

@@ -9,7 +9,7 @@ from keras import ops
 from kerasx import KerasxWarning, summary
 from kerasx.callbacks import EvaluateEvery, TensorBoard
 from kerasx.models import StepModel
-from tests.events import curves, steps
+from tests.events import curves, steps, with_executions
 from tests.support import BACKEND, At, Crash, only_on
 
 # Batch n is all n, so a summary of a batch tells which one it came from.
@@ -76,6 +76,7 @@ def test_a_layer_writes_at_the_true_step_over_several_fits(report, jit_compile):
     ("report", "jit_compile"),
     [(mean, XLA[-1]), pytest.param(native_mean, False, marks=only_on("tensorflow"))],
 )
+@with_executions
 def test_an_execution_writes_one_value_at_its_last_step(report, jit_compile):
     model = spied(report, jit_compile=jit_compile, steps_per_execution=3)
     fit(model, TensorBoard("logs", update_freq=2), epochs=2)
