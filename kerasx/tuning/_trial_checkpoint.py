@@ -1,6 +1,7 @@
 """The callback that makes one execution of a trial resumable."""
 
 import inspect
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -107,15 +108,15 @@ class TrialCheckpoint(ModelCheckpoint):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
-        # As keras-tuner does, it keeps the last weights if the score comes only after `fit`.
         score = float(self._objective.get_value(logs)) if self._objective.has_value(logs) else None
-        if score is None or self._is_best(score):
+        # As keras-tuner does, it keeps the last weights if the score comes only after `fit`.
+        is_last = score is None and not self._awaits_validation(logs)
+        if is_last or (score is not None and self._is_best(score)):
             # `get_best_models` loads them into a model as built, without any wrapper around it.
             parts = _places.layer_places(self.model).values()
             model = self.built_model if self.built_model in parts else self.model
             assert model is not None
-            with _commit.committing(self._weights_file, self._states.parent) as staged:
-                model.save_weights(str(staged))
+            self._save_weights(model)
             self.best_score = self.best_score if score is None else score
         if self._fit.running:
             super().on_epoch_end(epoch, logs)
@@ -144,6 +145,20 @@ class TrialCheckpoint(ModelCheckpoint):
         before, self._compilation = self._compilation, _keras.compilation(self._fit.model)
         if before is not self._compilation and keras.backend.backend() != "tensorflow":
             self._shared_data.count_opened(self._fit.source, 1)
+
+    def _save_weights(self, model: keras.Model) -> None:
+        """A model's own `save_weights` may write several files, or none."""
+        with tempfile.TemporaryDirectory(dir=self._states.parent) as staging:
+            model.save_weights(str(Path(staging, self._weights_file.name)))
+            for staged in list(Path(staging).iterdir()):
+                _commit.commit(staged, self._weights_file.with_name(staged.name))
+
+    def _awaits_validation(self, logs: Logs) -> bool:
+        """An epoch that `validation_freq` leaves without a score must not replace the best."""
+        running = self._fit.running
+        has_validation = bool(running and running.arguments["validation_data"] is not None)
+        is_skipped = has_validation and not any(name.startswith("val_") for name in logs)
+        return is_skipped and self.best_score is not None
 
     def _is_best(self, score: float) -> bool:
         if self.best_score is None:

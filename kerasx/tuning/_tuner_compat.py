@@ -60,7 +60,13 @@ class Seams(keras_tuner.Tuner):
 
     def reload(self) -> None:
         if not is_worker():
-            _load_oracle(self.oracle)
+            try:
+                _load_oracle(self.oracle)
+            except KeyError as error:
+                raise RuntimeError(
+                    f"{self.project_dir} holds a search that this tuner can't go on with, such as "
+                    "another kind of tuner's. Change `project_name`, or pass `overwrite=True`."
+                ) from error
             _make_durable(self.oracle, self.tidy_up)
         if (path := Path(self._get_tuner_fname())).exists():
             self.set_state(json.loads(path.read_bytes()))

@@ -14,6 +14,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FatalValueError
 
+from kerasx._fit._callback import FitCallback
 from kerasx._messages import warn
 from kerasx._model import _generators
 from kerasx.callbacks import ModelCheckpoint
@@ -170,12 +171,13 @@ class ResumableTuner(_tuner_compat.Seams):
         execution = f"{self._subfolder} {progress.attempt}"
         self._shared_data.catch_up(execution)
         checkpoint.rewind([*args, *kwargs.values()])
+        callbacks = [*kwargs.pop("callbacks"), checkpoint]
         try:
-            callbacks = [*kwargs.pop("callbacks"), checkpoint]
-            result = super().run_execution(trial, *args, callbacks=callbacks, **kwargs)
+            result = super().run_execution(trial, *args, callbacks=[*callbacks], **kwargs)
         finally:
             self._checkpoint = None
             checkpoint.leave_fits()
+            _close_fits(callbacks)
         self._shared_data.save(execution)
         progress.finish_execution(
             result, checkpoint.best_score, keeps_state="tuner/round" in values
@@ -188,6 +190,13 @@ class ResumableTuner(_tuner_compat.Seams):
         shared = (n for n in tracked if not isinstance(n, keras.callbacks.Callback | Feed))
         adapters = filter(None, map(as_stateful, shared))
         self._first_states = [(each, copy.deepcopy(each.state_dict())) for each in adapters]
+
+
+def _close_fits(callbacks: list[Any]) -> None:
+    """A hypermodel's own loop may raise or return without `on_train_end`, and leave locks held."""
+    for each in callbacks:
+        if isinstance(each, FitCallback) and hasattr(each, "_fit"):
+            each._fit.close()
 
 
 def _hash(values: dict[str, Any]) -> int:

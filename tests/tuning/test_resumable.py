@@ -11,6 +11,8 @@ from keras_tuner.errors import FatalError
 
 import kerasx
 from kerasx import KerasxWarning, callbacks
+from kerasx.checkpoints._storage import _commit
+from kerasx.checkpoints._storage._lock import Lock
 from tests.drop_in.test_data import Reshuffling, tf_rows
 from tests.events import all_steps, everything
 from tests.support import (
@@ -18,6 +20,7 @@ from tests.support import (
     X,
     Y,
     batches,
+    crash,
     exit_code_of,
     in_process,
     names_in,
@@ -254,6 +257,8 @@ def test_bad_input():
         tuner_in("gs://bucket")
     with pytest.raises(FatalError, match="Leave BackupAndRestore out"):
         tuner_in("search").search(X, Y, callbacks=[keras.callbacks.BackupAndRestore("backup")])
+    with pytest.raises(RuntimeError, match="pass `overwrite=True`"):
+        tuner_in("search", "Hyperband")
 
 
 @pytest.mark.slow
@@ -299,13 +304,69 @@ def test_a_model_that_the_hypermodel_builds_anew_gives_the_best_weights():
     assert loss == tuner.oracle.get_best_trials()[0].score
 
 
-def test_an_interruption_while_a_spent_budget_is_scored():
+@pytest.mark.parametrize("has_own_checkpoint", [False, True])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_interruption_while_a_spent_budget_is_scored(steps, has_own_checkpoint):
     def run(folder, *last):
         tuner = tuner_in(folder, max_trials=1)
-        listed = [callbacks.StopAt(steps=1), *last]
-        tuner.search(X, Y, validation_data=VALIDATION, callbacks=listed, verbose=0)
+        own = [callbacks.ModelCheckpoint(f"{folder}/own")] * has_own_checkpoint
+        listed = [callbacks.StopAt(steps=steps), *own, *last]
+        tuner.search(X, Y, epochs=3, validation_data=VALIDATION, callbacks=listed, verbose=0)
         return result_of(tuner)
 
+    last = keras.callbacks.LambdaCallback(on_epoch_end=lambda n, _: n == steps // 2 and interrupt())
     with pytest.raises(KeyboardInterrupt):
-        run("parts", keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: interrupt()))
+        run("parts", last)
     assert run("parts") == run("whole")
+
+
+@pytest.mark.parametrize("is_own_loop", [False, True])
+@pytest.mark.filterwarnings("ignore:This ModelCheckpoint isn't called")
+def test_a_failed_trial_holds_no_lock_when_its_folder_is_removed(is_own_loop, monkeypatch):
+    class Failing(TwoPhases):
+        def fit(self, hp, model, callbacks, verbose):
+            fail = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: crash())
+            if not is_own_loop:
+                model.fit(X, Y, callbacks=[*callbacks, fail], verbose=0)
+            listed = keras.callbacks.CallbackList([*callbacks], model=model)
+            listed.on_train_begin()
+            crash()
+
+    held, remove = [], _commit.remove
+    monkeypatch.setattr(_commit, "remove", lambda path: (held.extend(Lock._held), remove(path)))
+    tuner = tuner_in("search", hypermodel=Failing(), max_trials=1)
+    tuner.search(callbacks=[callbacks.ModelCheckpoint("own")], verbose=0)
+    assert tuner.oracle.trials["0"].status == "FAILED"
+    assert {path.parent for path in held if path.is_relative_to(Path.cwd())} == {
+        Path(tuner.project_dir).resolve()
+    }
+
+
+def test_an_epoch_without_validation_does_not_replace_the_best_weights():
+    class Sparse(TwoPhases):
+        def fit(self, hp, model, **arguments):
+            return min(model.fit(X, Y, **arguments).history["val_loss"])
+
+    tuner = tuner_in("search", hypermodel=Sparse(), max_trials=1)
+    tuner.search(epochs=3, validation_data=VALIDATION, validation_freq=2, verbose=0)
+    loss = tuner.get_best_models()[0].evaluate(*VALIDATION, verbose=0)
+    assert loss == tuner.oracle.get_best_trials()[0].score
+
+
+@pytest.mark.parametrize("parts", [[], [".a", ".b"]])
+def test_a_model_that_saves_its_weights_in_its_own_way(parts):
+    class Own(keras.Sequential):
+        def save_weights(self, filepath):
+            for part in parts:
+                Path(filepath + part).write_text(part)
+
+    def build_own(hp):
+        model = Own([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    tuner = tuner_in("search", hypermodel=build_own, max_trials=1)
+    tuner.search(X, Y, validation_data=VALIDATION, verbose=0)
+    assert tuner.oracle.trials["0"].status == "COMPLETED"
+    expected = [f"checkpoint.weights.h5{part}" for part in parts]
+    assert names_in(tuner.get_trial_dir("0"), "checkpoint*") == expected
