@@ -85,7 +85,8 @@ def _plain(result: Any) -> Any:
     if isinstance(result, list):
         return list(map(_plain, result))
     if isinstance(result, keras.callbacks.History):
-        return result.epoch, storable(result.history)
+        # One that a hypermodel has filled by hand has no epochs.
+        return getattr(result, "epoch", []), storable(result.history)
     return result
 
 

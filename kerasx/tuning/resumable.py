@@ -117,8 +117,8 @@ class ResumableTuner(_tuner_compat.Seams):
         if self._checkpoint:
             keras.utils.set_random_seed(self._seed)
         # Without a parent, Hyperband leaves the weights alone.
-        needs_weights = self._checkpoint and not self._has_parents_state
-        parent = None if needs_weights else hp.values.pop(PARENT, None)
+        has_state = self._checkpoint and self._has_parents_state
+        parent = hp.values.pop(PARENT, None) if has_state else None
         try:
             model = super().build_model(hp)
         finally:

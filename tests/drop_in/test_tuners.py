@@ -199,7 +199,14 @@ def own_loop(model, callbacks, epochs, verbose, listed=True):
     return min(scores)
 
 
+def own_history(model, **fit):
+    history = keras.callbacks.History()
+    history.history = {"val_loss": [own_loop(model, **fit)]}
+    return history
+
+
 OWN_FITS = {
+    "a History that is filled by hand": own_history,
     "folds on one model": folds_on_one_model,
     "folds on new models": folds_on_new_models,
     "a loader for each fit": one_for_each_fit(shuffling_loader),

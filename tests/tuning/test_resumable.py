@@ -304,7 +304,9 @@ def test_a_model_that_the_hypermodel_builds_anew_gives_the_best_weights():
     assert loss == tuner.oracle.get_best_trials()[0].score
 
 
-@pytest.mark.parametrize("has_own_checkpoint", [False, True])
+@pytest.mark.parametrize(
+    "has_own_checkpoint", [False, pytest.param(True, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize("steps", [1, 3])
 def test_an_interruption_while_a_spent_budget_is_scored(steps, has_own_checkpoint):
     def run(folder, *last):
@@ -370,3 +372,13 @@ def test_a_model_that_saves_its_weights_in_its_own_way(parts):
     assert tuner.oracle.trials["0"].status == "COMPLETED"
     expected = [f"checkpoint.weights.h5{part}" for part in parts]
     assert names_in(tuner.get_trial_dir("0"), "checkpoint*") == expected
+
+
+@pytest.mark.exhaustive
+def test_outside_an_execution_a_promoted_model_is_built_with_its_parents_weights():
+    tuner = tuner_in("search", hypermodel=build, kind="Hyperband", max_epochs=2, factor=2)
+    tuner.oracle.max_trials = 3
+    tuner.search(X, Y, validation_data=VALIDATION, verbose=0)
+    hp = tuner.oracle.trials["2"].hyperparameters
+    parent = tuner.load_model(tuner.oracle.trials[hp["tuner/trial_id"]])
+    np.testing.assert_equal(tuner._try_build(hp).get_weights(), parent.get_weights())
