@@ -91,6 +91,6 @@ try:
         sync_state,
         wrapping_steps,
     )
-    from kerasx._keras._versions import RELEASE
+    from kerasx._keras._versions import RELEASE, narrowed
 except (ImportError, AttributeError) as error:
     raise unsupported(str(error)) from error

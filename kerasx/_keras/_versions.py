@@ -37,3 +37,12 @@ def numbers_last_batch() -> bool:
 def shuffles_by_epoch(adapter: object) -> bool:
     """Since 3.16, an adapter's count of epochs seeds its shuffle, and not a global generator."""
     return hasattr(adapter, "_epoch")
+
+
+def narrowed(part: Any) -> Any:
+    """On PyTorch, some releases cut a batch's 64-bit numbers to 32 bits, and others keep them."""
+    if keras.backend.backend() != "torch" or not keras.ops.is_tensor(part):
+        return part
+    dtype = keras.backend.standardize_dtype(part.dtype)
+    is_wide = dtype in ("int64", "float64")
+    return keras.ops.cast(part, dtype.replace("64", "32")) if is_wide else part

@@ -12,22 +12,26 @@ import keras
 import numpy as np
 
 from tests.drop_in.scripts import result_of, run
-from tests.support import VALIDATION, Crash, X, Y, batches, classifier, make_quick
+from tests.support import Crash, batches, classifier, make_quick
 
+_rng = np.random.default_rng(0)
+X, Y = _rng.integers(-4, 5, (40, 4)).astype("float32"), _rng.integers(0, 3, 40)
+VALIDATION = X[:8] + 1, Y[:8]
 ARRAYS = {"x": X, "y": Y, "batch_size": 8}
 
 
 def generate():
     rng = np.random.default_rng(0)
     while True:
-        for rows in np.array_split(rng.permutation(35), 5):
+        for rows in np.array_split(rng.permutation(len(X)), 5):
             yield X[rows], Y[rows]
 
 
 def plain_model():
-    """Its rate is a power of two, so that every release rounds its steps in the same way."""
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(2**-6, momentum=0.5), "mse")
+    """Releases round differently, so its numbers are all short enough to need no rounding."""
+    dense = keras.layers.Dense(1, kernel_initializer="ones")
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dropout(0.5), dense])
+    model.compile(keras.optimizers.SGD(2**-7, momentum=1.0), "mae")
     return model
 
 

@@ -185,7 +185,7 @@ def unpack_generators(packed: str) -> dict[str, Any]:
 
 def _witness(mark: Mark, batch: Any) -> None:
     if mark.witness is None:
-        mark.witness = fingerprint(keras.tree.flatten(batch))
+        mark.witness = fingerprint(list(map(_keras.narrowed, keras.tree.flatten(batch))))
 
 
 def _opens_at_once() -> bool:
