@@ -11,6 +11,7 @@ import pytest
 import kerasx
 from kerasx.checkpoints._storage._writer import Writer
 from tests.drop_in.arrays import ARRAYS, WEIGHTS, reader, table
+from tests.drop_in.scripts import files_in
 from tests.drop_in.test_batches import DATASETS
 from tests.support import VALIDATION, X, Y, restart
 
@@ -65,7 +66,8 @@ def search(library, hypermodel, data, kind="RandomSearch", tuning=None, stop=Non
     tuner.search(*data(), callbacks=callbacks, **{"epochs": 2, "verbose": 0, **fit})
     trials = tuner.oracle.trials.values()
     assert {trial.status for trial in trials} == {"COMPLETED"}
-    weights = [[each.tobytes() for each in tuner.load_model(n).get_weights()] for n in trials]
+    weights = [files_in(Path(tuner.get_trial_dir(each.trial_id))) for each in trials]
+    assert all(weights)
     return [trial.get_state() for trial in trials], weights
 
 
