@@ -189,8 +189,8 @@ class Replay:
             if index in self._differing or is_unseeded:
                 reason = f"the {data.name} gives other batches: {_REMEDY}"
                 self.problems.append(f"{whose} ({_UNSEEDED if data.loop.is_arrays else reason})")
-        data = self._trail.data.get(TRAINING)
-        if data and self._may_draw_out_of_turn(data):
+        training = self._trail.data.get(TRAINING)
+        if training and self._may_draw_out_of_turn(training):
             self.problems.append(
                 f"the data's random numbers (Keras {self._release} may read ahead in another way)"
             )
