@@ -1,4 +1,4 @@
-"""How a save, a listing and a restart grow with a run: each job at its usual size and ten times it."""
+"""How a save, a listing and a restart grow from a job's usual size to ten times that."""
 
 import contextlib
 import io

@@ -88,7 +88,7 @@ class FreezeSchedule(FitCallback):
         if frozen := [path for path in unnamed if not layers[path].trainable]:
             warn(
                 f"The stage of epoch {self._stage} changes nothing. Layers such as {frozen[0]!r} "
-                "stay frozen, as no stage names them. To unfreeze them, name them in an earlier one."
+                "stay frozen, as no stage names them. To free them, name them in an earlier one."
             )
 
     def _texts(self, stage: int) -> list[str] | None:

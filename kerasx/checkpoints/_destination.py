@@ -118,7 +118,7 @@ class Destination:
         if self.verbose:
             self._announce(epoch, value, improved, wanted, path)
         if improved:
-            self.note_best(value, path and self._name_of(path))
+            self.note_best(value, self._name_of(path) if path else None)
         elif wanted and path and self._name_of(path) == self.record.best_file:
             self.record.best_file = None
         return wanted

@@ -60,7 +60,8 @@ class TripletLoss(keras.Loss):
         margin = self.margin
         if not isinstance(margin, float):
             margin = ops.cast(margin, embeddings.dtype)
-        sums, counts = self.anchor_terms(*_replicas.whole_batch(labels, embeddings), margin)
+        all_labels, all_embeddings = _replicas.whole_batch(labels, embeddings)
+        sums, counts = self.anchor_terms(all_labels, all_embeddings, margin)
         if sample_weight is not None:
             weights = ops.reshape(ops.cast(ops.convert_to_tensor(sample_weight), sums.dtype), (-1,))
             own = ops.broadcast_to(weights, ops.shape(labels))
