@@ -48,11 +48,10 @@ class Shelter:
             os._exit(0)
 
     def _leave(self) -> None:
-        for number, default in zip(
-            _HELD, (signal.default_int_handler, signal.SIG_DFL), strict=True
-        ):
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, default)
+        if signal.getsignal(signal.SIGINT) == self._handle:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _unblock()
 
 
