@@ -24,8 +24,11 @@ class FitCallback(Hooks, keras.callbacks.Callback):
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
+        lists, fit = _keras.lists_being_set_up(), vars(self).get("_fit")
+        if not lists and fit and fit.running:
+            return  # A subclass is pointing its hooks at a part of the model.
         # A script's own loop may call the hooks of a callback that is in no list.
-        *inner, driver = dict.fromkeys([self, *_keras.lists_being_set_up()])
+        *inner, driver = dict.fromkeys([self, *lists])
         for each in inner:
             Relay.remove(each)
         self._relay = Relay.of(driver)

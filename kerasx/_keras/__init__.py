@@ -34,6 +34,7 @@ try:
         name_scope,
         own_trainable_weights,
         own_variables,
+        save_and_load,
         set_own_trainable,
         snake_case,
         sublayers,

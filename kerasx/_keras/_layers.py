@@ -1,9 +1,11 @@
 """A layer's own variables and children."""
 
 import contextlib
+import io
 from collections.abc import Callable
 
 import keras
+from keras.src.saving import saving_lib
 from keras.src.utils import naming, python_utils
 
 from kerasx._keras._checks import assign, checked
@@ -33,6 +35,16 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
         # It also tracks a functional copy of itself.
         return [child for child in layer._layers if child is not layer._functional]
     return list(layer._layers)
+
+
+@checked
+def save_and_load(layer: keras.Layer) -> None:
+    """Runs a layer's own two methods for that, on the kind of store that they get from Keras."""
+    file = io.BytesIO()
+    with contextlib.closing(saving_lib.H5IOStore(file, mode="w")) as store:
+        layer.save_own_variables(store.make("", metadata={"name": layer.name}))
+    with contextlib.closing(saving_lib.H5IOStore(file, mode="r")) as store:
+        layer.load_own_variables(store.get(""))
 
 
 def is_graph(layer: keras.Layer) -> bool:

@@ -304,6 +304,7 @@ class ModelCheckpoint(FitCallback):
     ) -> bool:
         logs, place, values = logs or {}, self._place, _placeholders(epoch, batch, logs)
         place.save_best_only, place.verbose = self.save_best_only, self.verbose
+        place.record.switch_to(self.monitor)
         place.record.mode = place.record.mode if self.mode == "auto" else self.mode
         if self.save_best_only and not is_score(logs.get(self.monitor)):
             if self._is_scored_by_steps(self.monitor):

@@ -39,6 +39,12 @@ class Record:
     was_due: bool = False
     # The states that the phases before this one ended with, and their best.
     earlier_states: list[str] = dataclasses.field(default_factory=list)
+    # The `monitor` that the `fit` began with, if a subclass has set another since.
+    first_monitor: str | None = None
+
+    def switch_to(self, monitor: str) -> None:
+        if monitor != self.monitor:
+            self.first_monitor, self.monitor = self.first_monitor or self.monitor, monitor
 
 
 def to_keep(names: list[str], newest: int | None, best: str | None) -> list[str]:
@@ -95,6 +101,8 @@ class Destination:
             own.metadata = saved.metadata
         elif changes := _changes("metadata", saved.metadata, own.metadata):
             warn(f"The run's metadata has changed: {'; '.join(changes)}.")
+        if own.monitor == saved.first_monitor:
+            own.switch_to(saved.monitor)
         if own.monitor != saved.monitor or len({own.mode, saved.mode} - {None}) > 1:
             warn(
                 f"{self.filepath.text} kept the best by {saved.monitor} ({saved.mode}). By "

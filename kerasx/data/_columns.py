@@ -17,19 +17,33 @@ class Columns:
     """`arrays` has the structure of a batch, with None for an optional input that is left out."""
 
     def __init__(self, parts: dict[str, Any]) -> None:
-        parts = {name: _converted(name, part) for name, part in parts.items()}
+        series: list[np.ndarray] = []
+        parts = {name: _converted(name, part, series) for name, part in parts.items()}
         self.rows = _common_length(parts)
         if isinstance(weights := parts.get("sample_weight"), np.ndarray):
             # As in `fit`, one array of weights counts for every output.
             parts["sample_weight"] = keras.tree.map_structure(lambda _: weights, parts["y"])
         self.arrays = tuple(parts.values())
         self._leaves = keras.tree.flatten(self.arrays)
+        self._are_series = [any(leaf is each for each in series) for leaf in self._leaves]
         self._is_flat = not any(map(keras.tree.is_nested, self.arrays))
         self._sparse: dict[int, Callable[[np.ndarray], Any]] = {}
 
     def gather(self, rows: Rows) -> tuple[Any, ...]:
         parts = [self._rows_of(index, rows) for index in range(len(self._leaves))]
         return tuple(parts) if self._is_flat else keras.tree.pack_sequence_as(self.arrays, parts)
+
+    def with_columns(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`fit` makes a column of a `Series`. Here that waits until a `transform` has had it."""
+        if not any(self._are_series) or len(leaves := keras.tree.flatten(batch)) != len(
+            self._leaves
+        ):
+            return batch
+        pairs = zip(leaves, self._are_series, strict=True)
+        leaves = [
+            leaf[:, None] if is_series and np.ndim(leaf) == 1 else leaf for leaf, is_series in pairs
+        ]
+        return keras.tree.pack_sequence_as(batch, leaves)
 
     def indices(self, rows: Rows) -> np.ndarray:
         return np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows
@@ -66,18 +80,21 @@ def _as_text(array: np.ndarray) -> Any:
     return array.copy()
 
 
-def _converted(name: str, part: Any) -> Any:
+def _converted(name: str, part: Any, series: list[np.ndarray]) -> Any:
+    """Adds to `series` the arrays that were a pandas `Series` of numbers."""
     if isinstance(part, dict) and part:
-        items = {key: _converted(f"{name}[{key!r}]", item) for key, item in part.items()}
+        items = {key: _converted(f"{name}[{key!r}]", item, series) for key, item in part.items()}
         # The order of an `OrderedDict` is part of its structure.
         return OrderedDict(items) if isinstance(part, OrderedDict) else items
     if isinstance(part, list | tuple) and _holds_arrays(part):
-        listed = [_converted(f"{name}[{index}]", item) for index, item in enumerate(part)]
+        listed = [_converted(f"{name}[{index}]", item, series) for index, item in enumerate(part)]
         return type(part)(*listed) if hasattr(part, "_fields") else tuple(listed)
     if part is None or _arrays.is_sparse(part):
         return part
     # `asarray` leaves a memory map on the disk.
     array = _array_data.to_numpy(part) if _is_left_to_keras(part) else np.asarray(part)
+    if hasattr(part, "iloc") and part.ndim < array.ndim:
+        series.append(array := array[:, 0])
     if array.ndim == 0 or not len(array):
         received = f"shape {array.shape}" if array.ndim else type(part).__name__
         raise ValueError(
@@ -92,7 +109,7 @@ def _is_left_to_keras(part: Any) -> bool:
     if not hasattr(part, "iloc"):
         return keras.ops.is_tensor(part) or hasattr(part, "detach")
     dtypes = part.dtypes if part.ndim == 2 else [part.dtype]
-    return all(isinstance(each, np.dtype) and each.kind in "biuf" for each in dtypes)
+    return all(each.kind in "biuf" for each in dtypes)
 
 
 def _holds_arrays(items: list[Any] | tuple[Any, ...]) -> bool:

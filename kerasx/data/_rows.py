@@ -62,7 +62,7 @@ class RowFeed(Feed):
             if self._transform:
                 rng = np.random.default_rng([self.seed, _TRANSFORM, number, index, *own_stream])
                 batch = _transformed(self._transform, batch, rng)
-            yield batch
+            yield self._columns.with_columns(batch)
 
     def sample(self, index: int) -> Any:
         return next(self.read_pass(self.position.passes, range(len(self))[index]))

@@ -107,8 +107,12 @@ class Inverse(keras.layers.Layer):
         self.scale = self.add_weight(shape=(), initializer="ones", trainable=False)
         self.inverse = 1.0
 
+    def save_own_variables(self, store):
+        store["0"], store["version"] = self.scale, 2
+
     def load_own_variables(self, store):
-        super().load_own_variables(store)
+        assert store["version"][()] == 2
+        self.scale.assign(store["0"][()])
         self.inverse = 1 / float(self.scale.numpy())
 
     def call(self, x):
@@ -123,7 +127,7 @@ def test_what_was_derived_from_the_weights_is_renewed_by_restore():
         return model
 
     trained, used = build(X * 3 + 2), build(X)
-    trained.layers[1].load_own_variables({"0": np.float32(4)})
+    trained.layers[1].load_own_variables({"0": np.float32(4), "version": np.int32(2)})
     train(trained, epochs=1)
     before = used.predict(X, verbose=0), used.evaluate(X, Y, verbose=0)
     checkpoints.restore(used, "run")

@@ -52,9 +52,26 @@ class SavesAtItsOwnBatches:
         return batch == 3 and self._current_epoch == 3
 
 
+class ChangesItsMonitor:
+    def on_epoch_end(self, epoch, logs=None):
+        self.monitor = "other"
+        super().on_epoch_end(epoch, {"other": -logs["score"]})
+
+
+class SavesAPart:
+    def on_epoch_end(self, epoch, logs=None):
+        whole = self.model
+        self.set_model(keras.Sequential([keras.Input((4,)), whole.layers[0]]))
+        super().on_epoch_end(epoch, logs)
+        self.set_model(whole)
+
+
 @pytest.mark.parametrize(
     "mixin",
-    [Renames, NamesItself, SavesAnExtraFile, JudgesForItself, StartsLate, SavesAtItsOwnBatches],
+    [
+        *(Renames, NamesItself, SavesAnExtraFile, JudgesForItself, StartsLate),
+        *(SavesAtItsOwnBatches, ChangesItsMonitor, SavesAPart),
+    ],
 )
 def test_a_subclass_writes_what_it_would_under_keras(mixin):
     def script(setup):

@@ -85,3 +85,10 @@ def test_a_tensor_of_the_cpu_stays_there_whatever_the_default_device():
     node = _codec.encode(torch.arange(3), "tensor")
     with keras.device("meta"):
         assert _codec.decode(node).device.type == "cpu"
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2])
+def test_a_strided_tensor_of_pytorch(rows):
+    torch = pytest.importorskip("torch")
+    column, arrays = torch.arange(3.0 * rows).reshape(rows, 3)[:, 1], {}
+    assert _codec.decode(_codec.encode(column, "column", arrays), arrays).equal(column)

@@ -40,6 +40,9 @@ def put(name):
     [
         {"unet_256": 0},
         {"unet_128": 0, "unet_256": 0},
+        {"unet_160": 0, "unet_320": 0},
+        {"net_b0_64": 0, "net_b1_64": 0},
+        {"model_acc_91": 0, "model_acc_92": 0},
         {"resnet_50": 0},
         {"3d_unet_64": 0},
         {"unet_weights_256": 0},

@@ -209,3 +209,17 @@ def test_a_stop_leaves_no_iterator_for_tensorflow_to_complain_of(is_served, capf
     fit(ModelCheckpoint("steps"), steps_per_epoch=2)
     gc.collect()
     assert "finalizing GeneratorDataset" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", ["int64", "Int64"])
+def test_a_series_becomes_a_column_only_after_a_transform(dtype):
+    import pandas as pd
+
+    x, labels = np.ones((4, 2)), pd.Series([0, 1, 1, 0], dtype=dtype)
+
+    def labels_of(transform):
+        return Batches(x, labels, shuffle=False, transform=transform)[0][1].tolist()
+
+    assert labels_of(None) == [[0], [1], [1], [0]]
+    assert labels_of(lambda b, rng: (b[0], b[1] - b[0][:, 0])) == [[-1], [0], [0], [-1]]
+    assert labels_of(lambda b, rng: (b[0], np.eye(2)[b[1]])) == [[1, 0], [0, 1], [0, 1], [1, 0]]

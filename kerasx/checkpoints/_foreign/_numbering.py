@@ -18,10 +18,11 @@ _MOST_DIGITS = 7  # A longer number is a time.
 _EPOCH = re.compile(r"(epochs?|(?<![a-z])ep)[-_.= ]?$", re.IGNORECASE)
 _CHECKPOINT = re.compile(r"^((cp|ckpt|checkpoint|weights)[-_.= ]?)?$|#$", re.IGNORECASE)
 _OTHER = re.compile(
-    r"(?<![a-z])(steps?|iter(ation)?s?|batch|bs|fold|split|seed|run|trial|exp|v|version|size)"
-    r"[-_.= ]?$",
+    r"(?<![a-z])(steps?|iter(ation)?s?|batch|bs|fold|split|seed|run|trial|exp|v|version|size"
+    r"|acc(uracy)?|loss|score|auc|iou|dice|map)[-_.= ]?$",
     re.IGNORECASE,
 )
+_PART_OF_WORD = re.compile(r"[a-z](?<!model)$", re.IGNORECASE)  # As in `yolov5`.
 
 
 def family(name: str) -> tuple[str, ...]:
@@ -52,7 +53,8 @@ def epochs_in(names: list[str]) -> list[int] | None:
         elif not _OTHER.search(before):
             is_named = _is_named(before, after, column, is_first=not index)
             if len(set(numbers)) > 1:
-                varying.append(numbers if is_named or _counts_up(numbers) else None)
+                is_count = _counts_up(numbers) and not _PART_OF_WORD.search(before)
+                varying.append(numbers if is_named or is_count else None)
             elif is_named:
                 likely.append(numbers)
     # A number that is the same in several names is a setting, as in `100_epochs_07`.
@@ -78,9 +80,10 @@ def _is_named(before: str, after: str, column: tuple[str, ...], is_first: bool) 
 
 
 def _counts_up(numbers: list[int]) -> bool:
-    """Epochs follow one another, or come in fives. Sizes, such as 128 and 256, do neither."""
+    """Epochs follow one another, or come in fives. Sizes, such as 160 and 320, go by 16."""
     pairs = itertools.pairwise(sorted(set(numbers)))
-    return any(high - low == 1 for low, high in pairs) or not any(each % 5 for each in numbers)
+    in_fives = not any(each % 5 for each in numbers) and any(each % 16 for each in numbers)
+    return in_fives or any(high - low == 1 for low, high in pairs)
 
 
 def _numbers(name: str) -> list[int]:

@@ -121,11 +121,7 @@ def finish_loading(layers: Iterable[keras.Layer]) -> None:
     for layer in deriving:
         # A layer's own way of saving may change its weights, as LoRA's merges them.
         exact = [(variable, np.array(_arrays.view(variable))) for variable in layer.variables]
-        store: dict[str, Any] = {}
-        layer.save_own_variables(store)
-        arrays = (name for name, each in store.items() if _arrays.is_array(each))
-        store.update({name: np.array(_arrays.view(store[name])) for name in arrays})
-        layer.load_own_variables(store)
+        _keras.save_and_load(layer)
         for variable, values in exact:
             _assign(variable, values)
     for layer in layers if deriving else ():

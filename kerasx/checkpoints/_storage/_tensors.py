@@ -22,7 +22,9 @@ def to_numpy(tensor: Any) -> tuple[np.ndarray, dict[str, str]]:
 
         dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
         # NumPy takes bfloat16 and float8 only as bytes.
-        raw = tensor.detach().cpu().resolve_conj().reshape(-1).contiguous().view(torch.uint8)
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        is_packed = flat.stride() == (1,)  # One element counts as contiguous with any stride.
+        raw = (flat if is_packed else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
         values = raw.numpy().view(dtype) if raw.numel() else np.empty(0, dtype)
         return values.reshape(tensor.shape), {"torch_device": str(tensor.device)}
     if str(tensor.dtype).startswith("key<"):
