@@ -16,6 +16,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 ADDONS := $(VENV)/addons
+# The tests of object stores start this server. Without it, `make test` skips them.
+MINIO ?= $(or $(shell command -v minio),$(abspath $(VENV))/minio/bin/minio)
 RELEASES := $(abspath $(VENV))/keras
 PYTEST := $(BIN)/python -m pytest -q --numprocesses=2 --dist=worksteal
 
@@ -31,6 +33,8 @@ INSTALL_ALONE := $(BIN)/python -m pip install --quiet --no-compile --no-deps --t
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
 
+export MINIO
+
 test: $(VENV)/.dev
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
 
@@ -38,7 +42,7 @@ test-ci test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/pyt
 test-ci: MARKED = not exhaustive
 test-all: MARKED = exhaustive or not exhaustive
 test-all: test-versions
-test-ci test-all: test test-floor $(VENV)/.backends $(ADDONS)/.installed
+test-ci test-all: $(MINIO) test test-floor $(VENV)/.backends $(ADDONS)/.installed
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "slow and ($(MARKED))"
 	KERAS_BACKEND=jax $(PYTEST) -m "$(MARKED)"
 	KERAS_BACKEND=torch $(PYTEST)
@@ -65,10 +69,11 @@ tf2-fixture: $(ADDONS)/.installed
 	$(ADDONS)/bin/python tests/checkpoints/tf2_models.py tests/fixtures/tf2
 
 benchmarks: export OMP_WAIT_POLICY = PASSIVE
-benchmarks: $(VENV)/.backends $(ADDONS)/.installed
+benchmarks: $(MINIO) $(VENV)/.backends $(ADDONS)/.installed
 	$(BIN)/python benchmarks/triplets.py
 	$(BIN)/python benchmarks/retrieval.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/tuning.py
+	KERAS_BACKEND=torch $(BIN)/python benchmarks/limits.py
 	for backend in tensorflow jax torch; do for script in checkpoint steps cycles summaries; do \
 		KERAS_BACKEND=$$backend $(BIN)/python benchmarks/$$script.py || exit; done; done
 
@@ -82,6 +87,9 @@ $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 $(VENV)/.backends: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev,jax,torch]" "$(TORCH)" pytorch-metric-learning
 	touch $@ $(VENV)/.dev
+
+%/minio/bin/minio:
+	micromamba create --yes --quiet --prefix $*/minio --channel conda-forge minio-server
 
 $(RELEASES)/%/keras: | $(BIN)/python
 	$(INSTALL_ALONE) $(RELEASES)/$* keras==$*

@@ -38,6 +38,7 @@ nav:
   - Guides:
       - resume.md
       - data.md
+      - cloud.md
       - custom-steps.md
       - combine-losses.md
       - freezing.md

@@ -5,19 +5,25 @@ import contextlib
 import functools
 import gc
 import io
+import os
 import statistics
+import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import keras
 import numpy as np
+import s3fs
 from measure import epoch_time, in_turns, report, seconds, small_cnn
 
 import kerasx
+from kerasx._model._arrays import view
 from kerasx.callbacks import ModelCheckpoint, StopAt
+from kerasx.checkpoints._filepath import Filepath
+from kerasx.checkpoints._storage._writer import Writer
 from kerasx.data import Batches
 
 
@@ -38,9 +44,9 @@ class Stalls(keras.callbacks.Callback):
             self._rest()
 
 
-def wide_model(layers: int, width: int = 1000) -> keras.Model:
-    """With Adam's moments, each layer has 12 MB of state."""
-    stack = [keras.layers.Dense(width) for _ in range(layers)]
+def wide_model(layers: int, width: int = 1000, frozen: int = 0) -> keras.Model:
+    """With Adam's moments, each layer has 12 MB of state. A frozen one has 4 MB."""
+    stack = [keras.layers.Dense(width, trainable=n >= frozen) for n in range(layers)]
     model = keras.Sequential([keras.Input((width,)), *stack])
     model.compile(keras.optimizers.Adam(1e-6), "mse")
     return model
@@ -62,32 +68,64 @@ def fit_with(
     model.fit(x, x, epochs=epochs, callbacks=[stalls, save], verbose=0)
 
 
+def settle(save: keras.callbacks.Callback) -> None:
+    Writer.settle()
+    if isinstance(save, ModelCheckpoint):
+        Filepath(save.filepath, save.storage_options).storage.wait()
+
+
 def stall(model: keras.Model, make: Callable[[str], keras.callbacks.Callback]) -> float:
     """The median of a few saves. As in real training, each has ended before the next is due."""
     with tempfile.TemporaryDirectory() as folder:
         save = make(folder)
-        rest = getattr(save, "wait_until_finished", lambda: kerasx.checkpoints.latest(folder))
-        fit_with(model, save, stalls := Stalls(rest), epochs=5)
+        fit_with(model, save, stalls := Stalls(lambda: settle(save)), epochs=5)
     return statistics.median(stalls.times[1:])
+
+
+def plain_copy(model: keras.Model) -> float:
+    variables = [*model.variables, *model.optimizer.variables]
+    copies = (seconds(lambda: [np.array(view(each)) for each in variables]) for _ in range(3))
+    return statistics.median(copies)
 
 
 def stalls() -> None:
     model, stock = wide_model(24), keras.callbacks.ModelCheckpoint
+    frozen = wide_model(70, frozen=69)
     makers = {
         "folder": ModelCheckpoint,
-        "Orbax": lambda folder: keras.callbacks.OrbaxCheckpoint(folder, max_to_keep=2),
         "kerasx .keras": lambda folder: ModelCheckpoint(f"{folder}/m.keras"),
         "Keras .keras": lambda folder: stock(f"{folder}/m.keras"),
         "kerasx .h5": lambda f: ModelCheckpoint(f"{f}/m.weights.h5", save_weights_only=True),
         "Keras .h5": lambda f: stock(f"{f}/m.weights.h5", save_weights_only=True),
     }
-    results = in_turns(
-        {n: functools.partial(stall, model, m) for n, m in makers.items()}, 2, warm_up=False
-    )
-    for peer in ("Keras .keras", "Keras .h5", "Orbax"):
-        report("stall, 288 MB", results, "folder", peer)
+    contenders = {name: functools.partial(stall, model, make) for name, make in makers.items()}
+    contenders["frozen"] = functools.partial(stall, frozen, ModelCheckpoint)
+    contenders["plain copy"] = functools.partial(plain_copy, model)
+    with bucket() as options:
+        contenders["bucket"] = functools.partial(
+            stall, model, lambda f: ModelCheckpoint(f"s3://runs{f}", storage_options=options)
+        )
+        results = in_turns(contenders, 2, warm_up=False)
     for suffix in (".keras", ".h5"):
         report("stall, 288 MB", results, f"kerasx {suffix}", f"Keras {suffix}")
+    for name in ("folder", "bucket", "frozen"):
+        report("stall, 288 MB", results, name, "plain copy")
+    report("stall, 288 MB", results, "frozen", "folder")
+
+
+@contextlib.contextmanager
+def bucket() -> Iterator[dict]:
+    """The tests' MinIO server, with the bucket "runs". The variable MINIO names its program."""
+    sys.path.append(str(Path(__file__).parent.parent))
+    from tests.cloud.servers import Minio
+
+    with tempfile.TemporaryDirectory() as folder:
+        (server := Minio(os.environ["MINIO"], folder)).start()
+        try:
+            s3fs.S3FileSystem(**server.options).mkdir("runs")
+            yield server.options
+        finally:
+            server.stop()
 
 
 def restores() -> None:

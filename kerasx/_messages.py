@@ -3,6 +3,8 @@
 import numbers
 import warnings
 
+urls: dict[str, str] = {}
+
 
 class KerasxWarning(UserWarning):
     """The category of every warning that kerasx gives.
@@ -14,8 +16,15 @@ class KerasxWarning(UserWarning):
     """
 
 
+def with_urls(message: str) -> str:
+    """Users know a bucket by its URL, and not by the local folder that stands in for it."""
+    for folder, url in urls.items():
+        message = message.replace(folder, url)
+    return message
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, KerasxWarning, stacklevel=3)
+    warnings.warn(with_urls(message), KerasxWarning, stacklevel=3)
 
 
 def check_int(name: str, value: object, minimum: int = 1) -> int:

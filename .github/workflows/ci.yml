@@ -24,4 +24,6 @@ jobs:
           python-version: |
             3.11
             ${{ matrix.python }}
+      # The tests of object stores get MinIO through it.
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run test-all

@@ -7,10 +7,15 @@ from typing import Any
 import keras
 
 from kerasx import _keras
+from kerasx._fit._file_gate import FileGate, needs_gate
 from kerasx._fit._hooks import Logs
 
 _LOGGING = ("on_train_batch_end", "on_epoch_end")
 _STOPPING = (*_LOGGING, "on_epoch_begin", "on_train_batch_begin", "on_test_end")
+_ALL = (
+    *_STOPPING,
+    *("on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_train_end"),
+)
 _SCALAR = bool | int | float | str | None
 
 
@@ -47,14 +52,19 @@ class Watch:
         self.logs: Logs | None = None
         self.stopper: keras.callbacks.Callback | None = None
         self.stop: Stop | None = None
+        self.gate: FileGate | None = None
         self._model = model
 
     def around(self, callback: keras.callbacks.Callback) -> Any:
         """What stands in for a callback in Keras's list."""
         hooks = [name for name in _STOPPING if _keras.implements(callback, name)]
-        if getattr(callback, "async_safe", False):
-            hooks = [name for name in hooks if name != "on_train_batch_end"]
         watched = {name: functools.partial(self._call, callback, name) for name in hooks}
+        if self.gate and needs_gate(callback):
+            for name in (name for name in _ALL if _keras.implements(callback, name)):
+                hook = watched.get(name) or getattr(callback, name)
+                watched[name] = functools.partial(self.gate.call, hook)
+        if getattr(callback, "async_safe", False):
+            watched.pop("on_train_batch_end", None)
         return _StandIn(callback, watched) if watched else callback
 
     def _call(self, callback: Any, hook: str, *arguments: Any, **keywords: Any) -> None:

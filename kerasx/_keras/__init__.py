@@ -67,6 +67,7 @@ try:
         lists_being_set_up,
         running_fit,
     )
+    from kerasx._keras._saving import SavedModelParts
     from kerasx._keras._scopes import (
         current_scope,
         divided,

@@ -1,9 +1,13 @@
 """Helpers for the backends' tensors."""
 
+import math
+import re
 from typing import Any
 
 import keras
 import numpy as np
+
+_ALIGNMENT = 64
 
 
 def is_array(value: object) -> bool:
@@ -22,11 +26,32 @@ def is_dense_rows(value: object) -> bool:
     )
 
 
+def size_of(variable: keras.Variable) -> int:
+    """In bytes."""
+    bits = re.search(r"\d+", variable.dtype)
+    return math.prod(variable.shape) * (int(bits[0]) // 8 if bits else 1)
+
+
 def widened(value: Any) -> Any:
     """As a tensor of float32, unless it is float64."""
     value = keras.ops.convert_to_tensor(value)
     is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
     return value if is_wide else keras.ops.cast(value, "float32")
+
+
+def for_assignment(values: Any) -> Any:
+    """A mapped array as Keras assigns it with the fewest copies, and without keeping the map."""
+    backend = keras.backend.backend()
+    if backend == "torch" and values.dtype in ("float16", "float32"):
+        import torch
+
+        return torch.from_numpy(values)
+    if backend == "jax" and isinstance(values, np.ndarray):
+        import jax
+
+        # JAX takes aligned memory for its own, even if it is told not to.
+        return jax.device_put(values.copy() if values.ctypes.data % _ALIGNMENT == 0 else values)
+    return values
 
 
 def view(value: Any) -> np.ndarray:

@@ -9,10 +9,11 @@ import numpy as np
 
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._state import _tracking
+from kerasx.checkpoints._storage._urls import Options
 
 
-def check_filepath(filepath: PathLike, save_weights_only: bool) -> str:
-    parsed = Filepath(filepath)
+def check_filepath(filepath: PathLike, save_weights_only: bool, storage_options: Options) -> str:
+    parsed = Filepath(filepath, storage_options)
     if save_weights_only and parsed.has_keras_files and not parsed.text.endswith(".weights.h5"):
         raise ValueError(
             "With `save_weights_only=True`, `filepath` must end in `.weights.h5`, or be a folder. "

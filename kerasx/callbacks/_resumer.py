@@ -1,7 +1,7 @@
 """Takes a `fit` to where its run left off."""
 
-import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -54,12 +54,11 @@ class Resumer:
         self._is_trial, destinations = is_trial, self._run.destinations
         self._visit = visit = self._describe_fit()
         Writer.settle()
+        self._run.refresh()
         _sharded.check(self._model, [each.filepath for each in destinations])
         for each in destinations:
             each.store.hide_phases_after(None)
-        fields = _workers.from_chief(self._find)
-        foreign = fields["foreign"] and Checkpoint(**fields["foreign"])
-        self._start = start = Start(**{**fields, "foreign": foreign})
+        self._start = start = Start.from_fields(_workers.from_chief(self._find), self._root)
         visit.phase, visit.next_leg = start.phase, start.next_leg
         folders = [] if is_trial else [each.store.folder for each in destinations]
         visits = _phases.visits_to(start.run, folders)
@@ -87,7 +86,11 @@ class Resumer:
     def _find(self) -> dict[str, Any]:
         self._run.lock_existing()
         visit = None if self._is_trial else self._visit
-        return dataclasses.asdict(_start.find(self._run.destinations, visit, not self._fit.running))
+        return _start.find(self._run.destinations, visit, not self._fit.running).fields(self._root)
+
+    @property
+    def _root(self) -> Path:
+        return self._run.destinations[0].filepath.root
 
     def _open(self, state: State) -> None:
         self._state, visit, last = state, self._visit, self._last

@@ -1,10 +1,12 @@
 """The joint work of all the `ModelCheckpoint`s in one `fit`: one resume, and one state a save."""
 
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from kerasx import _keras
+from kerasx._fit._file_gate import FileGate
 from kerasx._fit._fit import Fit
 from kerasx._fit._hooks import Hooks
 from kerasx._model import _optimizers, _processes
@@ -26,7 +28,7 @@ class Saver(Hooks):
         self.ignored: list[Any] = []
         self.forces_rate = False
         self._fit, self._is_trial = fit, is_trial
-        self._run = Run(self.destinations)
+        self._run = Run(self.destinations, fit.model)
         self._signals = HeldSignals()
         self._signal = 0  # The one that all the processes know of.
         self._has_begun_step = self._has_saved = self._is_stopped = False
@@ -46,11 +48,16 @@ class Saver(Hooks):
         self._snapshot = Snapshot(fit, [*self.tracked, *own], [*self.ignored, *stateless])
         self._resumer = Resumer(fit, self._run, self._snapshot, self.tracked, own)
         self._resumer.find_start(self._is_trial)
+        if any(each.filepath.has_keras_files for each in self.destinations):
+            fit.watch.gate = FileGate(
+                self._run.is_writing_keras_files, self._run.finish_keras_files
+            )
         self._snapshot.follow_data()
 
     def _restore(self) -> None:
         self._snapshot.begin()
         self._resumer.restore(self.forces_rate)
+        self._run.storage.wait()
         _optimizers.separate_averages(self._fit.model)
 
     def _epoch_begun(self) -> None:
@@ -71,6 +78,7 @@ class Saver(Hooks):
         # After an epoch's last batch, or a stop, the save waits for the end of the epoch's batches.
         if is_wanted and not (self._is_stopped or self._fit.is_epoch_complete):
             self._save()
+        self._run.start_keras_files()
 
     def _batches_end(self) -> None:
         if self.trail:
@@ -80,7 +88,7 @@ class Saver(Hooks):
         if self._has_begun_step:
             self._agree()
             self._save(everywhere=True)
-        self._run.keep_keras_files(self._state_name())
+        self._run.keep_keras_files(self._state_name(), self._signalled_at)
 
     def _before_validation(self) -> None:
         if self.trail:
@@ -97,8 +105,8 @@ class Saver(Hooks):
 
     def _after_training(self) -> None:
         _optimizers.separate_averages(self._fit.model)
-        self._run.commit_keras_files()
         self._run.wait()
+        self._run.storage.wait(self._signalled_at)
         self._signals.uninstall()
         self._agree()  # No process leaves `fit` before the last state is on the disk.
         self._obey_signal()
@@ -106,7 +114,7 @@ class Saver(Hooks):
 
     def _close(self) -> None:
         self._signals.uninstall()
-        self._run.close()
+        self._run.close(self._signalled_at() or time.monotonic())
         # The callbacks outlive the `fit`, and must not hold on to its data or its buffers.
         vars(self).clear()
 
@@ -116,19 +124,27 @@ class Saver(Hooks):
         for destination, is_due in zip(self.destinations, are_due, strict=False):
             destination.is_due |= bool(is_due)
 
+    def _signalled_at(self) -> float | None:
+        return self._signals.received_at
+
     def _state_name(self) -> str:
         return _store.state_name(self._snapshot.header["phase"], self._fit.clock)
 
     def _save(self, everywhere: bool = False) -> None:
         everywhere = everywhere or bool(self._signal)
         self._has_saved |= self._run.save(self._state_name(), self._snapshot.capture, everywhere)
+        self._run.start_keras_files()
+        if not all(each.background for each in self.destinations):
+            self._run.storage.wait(self._signalled_at)
         self._obey_signal()
 
     def _obey_signal(self) -> None:
         if not self._signal:
             return
         fit, signals, number = self._fit, self._signals, self._signal
+        signals.received_at = signals.received_at or time.monotonic()  # Another process got it.
         self._run.wait()
+        self._run.storage.wait(self._signalled_at)
         _processes.wait_for_all()
         _keras.print_message(f"Stopped at step {fit.clock.step}. Run again to go on.")
         fit.close()

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
@@ -14,6 +15,7 @@ class HeldSignals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self.received_at: float | None = None
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
         if HeldSignals._installed:  # Those of a `fit` that raised.
@@ -49,7 +51,7 @@ class HeldSignals:
             if number == signal.SIGTERM:
                 signal.raise_signal(number)
             return
-        self.received = number
+        self.received, self.received_at = number, time.monotonic()
         name = signal.Signals(number).name
         # Not `print`, which may be the very call that the signal has interrupted.
         os.write(2, f"\n{name}: stopping after a checkpoint. Send it again to stop now.\n".encode())

@@ -11,14 +11,17 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import keras
 
 from kerasx._fit._callback import FitCallback
+from kerasx._fit._file_gate import needs_gate
 from kerasx._fit._hooks import Logs
-from kerasx._messages import check_choice, check_int, check_positive, warn
+from kerasx._messages import check_choice, check_int, check_positive, warn, with_urls
 from kerasx.callbacks import _checkpoint_arguments
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints import _start
 from kerasx.checkpoints._destination import Destination, Record, infer_mode, is_score
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._schedule import Schedule
+from kerasx.checkpoints._storage._seam import LOCAL, Limits, storage_of
+from kerasx.checkpoints._storage._urls import Options, to_local
 from kerasx.data._cycle_feed import CycleFeed
 
 
@@ -56,7 +59,8 @@ class ModelCheckpoint(FitCallback):
         filepath: A path that ends in `.keras`, `.weights.h5` or `.h5` gets the files that Keras
             would write, with placeholders such as `{epoch:03d}`, and a folder of states beside
             them. Any other path is a folder for states only, which is faster. Braces in the
-            name of a folder that exists are no placeholders.
+            name of a folder that exists are no placeholders. It may be a URL, such as
+            `s3://bucket/run/best.keras`.
         monitor: The logged value by which the best is chosen.
         verbose: 1 to announce each save.
         save_best_only: Whether Keras's file is written only for a new best. The state always is.
@@ -75,9 +79,13 @@ class ModelCheckpoint(FitCallback):
             two states and the best, and all Keras files.
         every_n_epochs: Saves after the epochs whose number is a multiple of this.
         every_seconds: Also saves the state when this much time has passed since the last save.
-        background: Whether training goes on while the state is written.
+        background: Whether training goes on while a save is written and uploaded.
         metadata: JSON to store with the run. A change on resume is named in a warning.
         every_n_cycles: In `fit_cycles`, takes the place of `every_n_epochs`.
+        storage_options: For a URL, the arguments of its fsspec driver, such as keys.
+        upload_deadline: The seconds that the last upload may take, counted from a SIGTERM, a Ctrl-C
+            or an error.
+        outage_limit: The seconds for which failed uploads are tried again, before `fit` raises.
     """
 
     _PLUMBING = (
@@ -106,9 +114,17 @@ class ModelCheckpoint(FitCallback):
         every_n_cycles: int | None = None,
         ignore: Sequence[Any] = (),
         force_learning_rate: bool = False,
+        storage_options: Options = None,
+        upload_deadline: float = Limits.deadline,
+        outage_limit: float = Limits.outage,
     ) -> None:
         super().__init__()
-        self.filepath = _checkpoint_arguments.check_filepath(filepath, save_weights_only)
+        self.filepath = _checkpoint_arguments.check_filepath(
+            filepath, save_weights_only, storage_options
+        )
+        self.storage_options = storage_options
+        self.upload_deadline = check_positive("upload_deadline", upload_deadline)
+        self.outage_limit = check_positive("outage_limit", outage_limit)
         if not isinstance(monitor, str):
             raise ValueError(f"`monitor` must name a logged value. Received: monitor={monitor!r}")
         self.monitor = monitor
@@ -183,7 +199,7 @@ class ModelCheckpoint(FitCallback):
         """The epoch at which a `fit` of `model` would go on, by the names of the files alone."""
         if self.resume is not True and model not in self._models:
             return 0
-        return _start.likely_epoch(Filepath(self.filepath))
+        return _start.likely_epoch(Filepath(self.filepath, self.storage_options))
 
     @property
     def async_safe(self) -> bool:
@@ -195,7 +211,7 @@ class ModelCheckpoint(FitCallback):
         fit, self._first_filepath = self._fit, self.filepath
         trial = next(iter(fit.find(TrialFolders)), None)  # type: ignore[type-abstract]
         self._destination = destination = Destination(
-            Filepath(trial.place(self) if trial else self.filepath),
+            Filepath(trial.place(self) if trial else self.filepath, self.storage_options),
             self._schedule(),
             Record(
                 self.monitor,
@@ -209,6 +225,7 @@ class ModelCheckpoint(FitCallback):
             background=self.background and bool(fit.running),
             verbose=self.verbose,
             threshold=_as_float(self.initial_value_threshold),
+            limits=Limits(self.outage_limit, self.upload_deadline),
         )
         if trial is None and self.resume is True:
             _refuse_stock_tuner(fit.callbacks, self.filepath)
@@ -317,7 +334,7 @@ class ModelCheckpoint(FitCallback):
                 )
             if self._filepath().missing(values):
                 return False
-        path = Path(filepath).absolute() if self._filepath().has_keras_files else None
+        path = self._local(filepath) if self._filepath().has_keras_files else None
         return place.judge(self.model, epoch + 1, logs, path)
 
     def _save_model(self, epoch: int, batch: int | None, logs: Logs | None) -> None:
@@ -332,7 +349,18 @@ class ModelCheckpoint(FitCallback):
                     f'`filepath` has the placeholder {{{name}}}, which reads "nan" since it is '
                     f"not among {sorted(values)}. Received: filepath={filepath.text!r}"
                 )
-        place.write_keras_file(self.model, Path(path).absolute(), self.save_weights_only)
+        # A subclass may read the file in its next line.
+        may_be_late = place.background and not needs_gate(self)
+        place.write_keras_file(self.model, self._local(path), self.save_weights_only, may_be_late)
+
+    def _local(self, path: str) -> Path:
+        local = Path(to_local("filepath", path, self.storage_options)).absolute()
+        if storage_of(local) is not LOCAL and not local.is_relative_to(self._place.filepath.root):
+            raise ValueError(
+                "Within a `fit`, a URL as `filepath` must stay in the folder in which it began. "
+                f"Received: filepath={with_urls(str(local))!r}"
+            )
+        return local
 
     @property
     def _place(self) -> Destination:
@@ -342,7 +370,7 @@ class ModelCheckpoint(FitCallback):
     def _filepath(self) -> Filepath:
         """A subclass may change `filepath` within a `fit`. The states stay where they began."""
         is_changed = self.filepath != self._first_filepath
-        return Filepath(self.filepath) if is_changed else self._place.filepath
+        return Filepath(self.filepath, self.storage_options) if is_changed else self._place.filepath
 
     def _is_scored_by_steps(self, name: str) -> bool:
         scorers = self._fit.find(Scorer)  # type: ignore[type-abstract]

@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from kerasx._messages import with_urls
+
 
 class CheckpointError(ValueError):
     """A checkpoint can't be used: it is damaged, in use, too new, or of another model.
@@ -15,6 +17,9 @@ class CheckpointError(ValueError):
         ...     print(error)
         There is no checkpoint at 'nowhere'.
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(with_urls(each) if isinstance(each, str) else each for each in args))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Checkpoint:
         step: Completed training batches. None if Keras or TensorFlow 2 wrote it without them.
         logs: The logs of the epoch that ended there, or else of the batch.
         path: The state's folder, or the file or prefix that Keras or TensorFlow 2 wrote.
+            In a bucket, it is a URL as text.
         batch: Completed batches of the epoch under way; 0 between epochs.
         metadata: The callback's `metadata`.
     """

@@ -1,7 +1,9 @@
 """All that one `filepath` holds: its Keras files, its states, and which of them are the best."""
 
 import dataclasses
+import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -9,18 +11,22 @@ import keras
 import numpy as np
 
 from kerasx import _keras
-from kerasx._messages import warn
+from kerasx._messages import warn, with_urls
 from kerasx._model import _processes
 from kerasx.checkpoints import _keras_file
 from kerasx.checkpoints._filepath import Filepath
+from kerasx.checkpoints._keras_file import LateWriter
 from kerasx.checkpoints._schedule import Schedule
 from kerasx.checkpoints._storage import _commit
+from kerasx.checkpoints._storage._codec import Arrays
 from kerasx.checkpoints._storage._kept_files import KeptFiles
 from kerasx.checkpoints._storage._pieces import Pieces
-from kerasx.checkpoints._storage._store import Store, age_of
+from kerasx.checkpoints._storage._seam import LOCAL, Limits
+from kerasx.checkpoints._storage._store import Store, age_of, readable_states
 
 _STATES_KEPT = 2
-_QUICK_TO_SYNC = 8 << 20
+# A piece is looked for among this many of the newest states.
+_STATES_SEARCHED = 3
 
 
 @dataclasses.dataclass
@@ -65,10 +71,12 @@ class Destination:
     background: bool
     verbose: int
     threshold: float | None
+    limits: Limits = dataclasses.field(default_factory=Limits)
     is_due: bool = False
-    # Written, and waiting for the background to sync them and give them their names.
-    staged_files: list[tuple[Path, Path]] = dataclasses.field(default_factory=list)
-    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+    # This writes a Keras file from the arrays of a state, once those have been copied.
+    unwritten_file: Callable[[Arrays], None] | None = None
+    _late_writer: LateWriter = dataclasses.field(default_factory=LateWriter)
+    _pieces: Pieces = dataclasses.field(default_factory=Pieces)
     _best_is_unsaved: bool = False
 
     @property
@@ -135,7 +143,9 @@ class Destination:
         self.record.best, self.record.best_file = value, file
         self._best_is_unsaved = self.is_due = True
 
-    def write_keras_file(self, model: keras.Model, path: Path, weights_only: bool) -> None:
+    def write_keras_file(
+        self, model: keras.Model, path: Path, weights_only: bool, may_be_late: bool
+    ) -> None:
         if not _processes.is_chief():
             return
         if path.is_dir():
@@ -145,17 +155,39 @@ class Destination:
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         is_near = target.parent.stat().st_dev == self.store.folder.stat().st_dev
-        with _commit.staging(path, self.store.folder if is_near else target.parent) as staged:
-            with _processes.alone():
-                _keras_file.write(model, staged, weights_only)
-            if self.background and staged.stat().st_size > _QUICK_TO_SYNC:
-                self.staged_files.append((staged, target))
-            else:
+        workspace = self.store.folder if is_near else target.parent
+
+        def commit(write: Callable[[Path], None]) -> None:
+            with _commit.staging(path, workspace) as staged:
+                write(staged)
                 _commit.commit(staged, target)
+
+        with _processes.alone():
+            if write := may_be_late and self._late_writer.prepare(model, path, weights_only):
+                self.unwritten_file = lambda arrays: commit(functools.partial(write, arrays))
+            else:
+                commit(lambda staged: _keras_file.write(model, staged, weights_only))
         if file := self._name_of(path):
             if file in self.record.files:
                 self.record.files.remove(file)
             self.record.files.append(file)
+
+    def pieces_for_next_state(self) -> Pieces:
+        states = readable_states(self.store.states()[-_STATES_SEARCHED:])
+        sources = [(each.path, each.content["files"]) for each in states]
+        # A store that keeps one state has no fall-back to keep apart from it.
+        self._pieces.begin(sources, shares=self.max_to_keep == 1)
+        return self._pieces
+
+    def spare_disk(self) -> None:
+        """In a bucket's mirror, the Keras files would otherwise pile up."""
+        if self.filepath.storage is LOCAL:
+            return
+        record, root = self.record, self.filepath.root
+        old = [root / file for file in record.files[:-1] if file != record.best_file]
+        for path in self.filepath.storage.spare_disk(old):
+            record.files.remove(path.relative_to(root).as_posix())
+            warn(f"Uploads are far behind the saves, so {path} is left out. Save less often.")
 
     def seal(self, state_name: str) -> Record:
         """The record that goes into a state."""
@@ -238,7 +270,7 @@ class Destination:
         if wanted:
             news.append(f"saving model to {path or self.filepath.root}")
         if news:
-            _keras.print_message(f"\nEpoch {epoch}: {', '.join(news)}")
+            _keras.print_message(with_urls(f"\nEpoch {epoch}: {', '.join(news)}"))
 
 
 def _changes(name: str, old: Any, new: Any) -> list[str]:

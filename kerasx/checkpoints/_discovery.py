@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kerasx._messages import warn
-from kerasx.checkpoints import _foreign
+from kerasx._messages import warn, with_urls
+from kerasx.checkpoints import _foreign, _reading
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError, CheckpointList
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._foreign import _keras_files
@@ -14,10 +14,10 @@ from kerasx.checkpoints._foreign._tf2 import files as tf2_files
 from kerasx.checkpoints._storage import _store
 from kerasx.checkpoints._storage._format import State
 from kerasx.checkpoints._storage._store import Store
-from kerasx.checkpoints._storage._writer import Writer
+from kerasx.checkpoints._storage._urls import Options
 
 
-def current_epoch(path: PathLike) -> int:
+def current_epoch(path: PathLike, *, storage_options: Options = None) -> int:
     """The number of epochs that the run at `path` has completed.
 
     Examples:
@@ -26,11 +26,12 @@ def current_epoch(path: PathLike) -> int:
 
     Args:
         path: What was given as `filepath`, or the folder that holds it.
+        storage_options: For a URL, the arguments of its fsspec driver.
 
     Returns:
         The completed epochs of the newest sound checkpoint; 0 if there is none.
     """
-    checkpoint = latest(path)
+    checkpoint = _reading.read(_latest, path, storage_options)
     if checkpoint and not checkpoint.epoch and tf2_files.prefix_of(checkpoint.path):
         warn(
             f"The epoch of {checkpoint.path} isn't known, so it counts as 0. A CheckpointManager "
@@ -44,7 +45,7 @@ def current_epoch(path: PathLike) -> int:
     return checkpoint.epoch if checkpoint else 0
 
 
-def latest(path: PathLike) -> Checkpoint | None:
+def latest(path: PathLike, *, storage_options: Options = None) -> Checkpoint | None:
     """The checkpoint that a run would go on from.
 
     Examples:
@@ -53,15 +54,18 @@ def latest(path: PathLike) -> Checkpoint | None:
 
     Args:
         path: What was given as `filepath`, or the folder that holds it.
+        storage_options: For a URL, the arguments of its fsspec driver.
 
     Returns:
         The newest sound checkpoint, or None if there is none.
     """
-    found = find_latest(path)
-    return found.describe() if isinstance(found, State) else found
+    checkpoint = _reading.read(_latest, path, storage_options)
+    return checkpoint and _reading.for_users(checkpoint)
 
 
-def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
+def best(
+    path: PathLike, monitor: str | None = None, *, storage_options: Options = None
+) -> Checkpoint | None:
     """The checkpoint with the best value of the callback's `monitor`.
 
     Examples:
@@ -71,10 +75,56 @@ def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
     Args:
         path: What was given as `filepath`, or the folder that holds it.
         monitor: Which best, if several checkpoints with different monitors share the folder.
+        storage_options: For a URL, the arguments of its fsspec driver.
 
     Returns:
         The checkpoint, or None if no save has had the monitored value.
     """
+    checkpoint = _reading.read(lambda local: _best(local, monitor), path, storage_options)
+    return checkpoint and _reading.for_users(checkpoint)
+
+
+def list_checkpoints(path: PathLike, *, storage_options: Options = None) -> list[Checkpoint]:
+    """All the sound checkpoints at `path`, as a list that prints as a table.
+
+    Examples:
+        >>> print(kerasx.checkpoints.list_checkpoints("run"))  # doctest: +ELLIPSIS
+        epoch  step  loss  val_loss  path
+            1     4 ...epoch-0001-step-00000004
+            2     8 ...epoch-0002-step-00000008
+
+    Args:
+        path: What was given as `filepath`, or the folder that holds it.
+        storage_options: For a URL, the arguments of its fsspec driver.
+
+    Returns:
+        The checkpoints, oldest first.
+    """
+    return CheckpointList(map(_reading.for_users, _reading.read(_list, path, storage_options)))
+
+
+def find_latest(path: PathLike) -> State | Checkpoint | None:
+    """The newest sound state, or else the newest whole one of Keras or TensorFlow 2."""
+    stores = _stores(path)
+    paths = [Path(path)] if _store.is_state(Path(path)) else _store.states_of_one_run(stores)
+    state = next(_store.sound_states(reversed(paths)), None)
+    return state or _foreign.newest_whole(_files(path, stores))
+
+
+def _latest(path: str) -> Checkpoint | None:
+    found = find_latest(path)
+    return found.describe() if isinstance(found, State) else found
+
+
+def _list(path: str) -> list[Checkpoint]:
+    stores = _stores(path)
+    states = {
+        each.path.name: each for each in _store.sound_states(_store.states_of_one_run(stores))
+    }
+    return [each.describe() for each in states.values()] or _files(path, stores)
+
+
+def _best(path: str, monitor: str | None) -> Checkpoint | None:
     bests: dict[str, Path | Checkpoint | None] = {}
     for store in _stores(path):
         for state in _store.readable_states(reversed(store.states_so_far())):
@@ -90,7 +140,7 @@ def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
         [monitor] = bests
     if monitor not in bests:
         raise ValueError(
-            f"`monitor` must be one of {sorted(bests)}, by which {os.fspath(path)!r} keeps a best. "
+            f"`monitor` must be one of {sorted(bests)}, by which {with_urls(path)!r} keeps a best. "
             f"Received: monitor={monitor!r}"
         )
     if not isinstance(found := bests[monitor], Path):
@@ -98,36 +148,6 @@ def best(path: PathLike, monitor: str | None = None) -> Checkpoint | None:
     state = State.open(found)
     state.verify()
     return state.describe()
-
-
-def list_checkpoints(path: PathLike) -> list[Checkpoint]:
-    """All the sound checkpoints at `path`, as a list that prints as a table.
-
-    Examples:
-        >>> print(kerasx.checkpoints.list_checkpoints("run"))  # doctest: +ELLIPSIS
-        epoch  step  loss  val_loss  path
-            1     4 ...epoch-0001-step-00000004
-            2     8 ...epoch-0002-step-00000008
-
-    Args:
-        path: What was given as `filepath`, or the folder that holds it.
-
-    Returns:
-        The checkpoints, oldest first.
-    """
-    stores = _stores(path)
-    states = {
-        each.path.name: each for each in _store.sound_states(_store.states_of_one_run(stores))
-    }
-    return CheckpointList([each.describe() for each in states.values()] or _files(path, stores))
-
-
-def find_latest(path: PathLike) -> State | Checkpoint | None:
-    """The newest sound state, or else the newest whole one of Keras or TensorFlow 2."""
-    stores = _stores(path)
-    paths = [Path(path)] if _store.is_state(Path(path)) else _store.states_of_one_run(stores)
-    state = next(_store.sound_states(reversed(paths)), None)
-    return state or _foreign.newest_whole(_files(path, stores))
 
 
 def _best_of(store: Store, record: dict[str, Any]) -> Path | Checkpoint | None:
@@ -141,9 +161,6 @@ def _best_of(store: Store, record: dict[str, Any]) -> Path | Checkpoint | None:
 
 
 def _stores(path: PathLike) -> list[Store]:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"`path` must be a path. Received: path={path!r}")
-    Writer.settle()
     if not Path(path).is_dir():
         stores = [Store(Filepath(path).store_folder)]
     elif (store := Store(Path(path).absolute())).exists():

@@ -6,6 +6,9 @@ import string
 from pathlib import Path
 from typing import Any
 
+from kerasx.checkpoints._storage._seam import storage_of
+from kerasx.checkpoints._storage._urls import Options, to_local
+
 KERAS_SUFFIXES = (".keras", ".h5")
 
 PathLike = str | os.PathLike[str]
@@ -17,14 +20,14 @@ _SHARED_FOLDER = re.compile(r"(?:(?:[^{}]|\{\{|\}\})*/)?")
 class Filepath:
     """A path that may have placeholders, as in `run/cp-{epoch:03d}.weights.h5`."""
 
-    def __init__(self, filepath: PathLike) -> None:
+    def __init__(self, filepath: PathLike, storage_options: Options = None) -> None:
         text = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
         if not isinstance(text, str) or not text or "\0" in text:
             raise ValueError(f"`filepath` must be a path. Received: filepath={filepath!r}")
-        check_local("filepath", text)
+        local = to_local("filepath", text, storage_options)
         self.text = text
         self.has_keras_files = text.endswith(KERAS_SUFFIXES)
-        parts = Path(text).parts
+        parts = Path(local).parts
         # The braces of a folder that is there are part of its name.
         there = max(count for count in range(len(parts) + 1) if os.path.isdir(Path(*parts[:count])))  # noqa: PTH112
         template = Path(*map(escaped, parts[:there]), *parts[there:]).as_posix()
@@ -45,6 +48,17 @@ class Filepath:
         end = fixed.end() if fixed else len(template)
         self.root = Path(template[:end].format()).absolute()
         self._template = template[end:]
+        self.storage = storage_of(self.root)
+
+    def refresh(self) -> None:
+        """Makes the names of its files and states those that last."""
+        if self.has_keras_files:
+            self.storage.refresh(self.root, self._depth)
+        self.storage.refresh(self.store_folder)
+
+    @property
+    def _depth(self) -> int:
+        return sum(literal.count("/") for literal, *_ in _parse(self._template))
 
     @property
     def store_folder(self) -> Path:
@@ -76,20 +90,11 @@ class Filepath:
                 pattern += r" *([0-9]+)" if field in ("epoch", "batch") else r"([^/]+?)"
                 fields.append(field)
         found = {}
-        depth = sum(literal.count("/") for literal, *_ in _parse(self._template))
-        for path in self.root.glob("*" + "/*" * depth):
+        for path in self.root.glob("*" + "/*" * self._depth):
             match = re.fullmatch(pattern, path.relative_to(self.root).as_posix())
             if match and path.is_file():
                 found[path] = dict(zip(fields, match.groups(), strict=True))
         return found
-
-
-def check_local(name: str, path: str) -> None:
-    if re.match(r"\w{2,}://", path):
-        raise ValueError(
-            f"`{name}` must be local or mounted, as saves rely on an atomic rename. "
-            f"Received: {name}={path!r}"
-        )
 
 
 def escaped(path: PathLike) -> str:

@@ -11,6 +11,7 @@ from kerasx.checkpoints._state._csv_rows import CSVRows
 from kerasx.checkpoints._state._tracking import Tracked
 from kerasx.checkpoints._storage import _codec
 from kerasx.checkpoints._storage._format import DamagedError
+from kerasx.checkpoints._storage._seam import LOCAL
 
 
 def write(
@@ -31,7 +32,8 @@ def write(
     for destination in destinations:
         if _processes.is_chief():
             _write(destination, start, logs, epoch)
-        _workers.check_shared(destination.store.origin_file)
+        if destination.filepath.storage is LOCAL:
+            _workers.check_shared(destination.store.origin_file)
 
 
 def _write(destination: Destination, start: Start, logs: dict[str, CSVRows], epoch: int) -> None:

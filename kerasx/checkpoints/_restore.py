@@ -8,15 +8,20 @@ import keras
 from kerasx._fit._clock import clock_of
 from kerasx._messages import warn
 from kerasx._model._places import network_of
-from kerasx.checkpoints import _discovery, _foreign
+from kerasx.checkpoints import _discovery, _foreign, _reading
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import PathLike
 from kerasx.checkpoints._state import _model_state
 from kerasx.checkpoints._storage._format import State
+from kerasx.checkpoints._storage._urls import Options
 
 
 def restore(
-    model: keras.Model, path_or_checkpoint: PathLike | Checkpoint, *, weights_only: bool = False
+    model: keras.Model,
+    path_or_checkpoint: PathLike | Checkpoint,
+    *,
+    weights_only: bool = False,
+    storage_options: Options = None,
 ) -> Checkpoint:
     """Loads a checkpoint into a model: all of it, or nothing and an error.
 
@@ -34,6 +39,7 @@ def restore(
             a file of Keras's own callback, or of TensorFlow 2.
         path_or_checkpoint: A checkpoint, or a path as `latest` takes it.
         weights_only: Whether to leave the optimizer and the frozen set alone, as for a new run.
+        storage_options: For a URL, the arguments of its fsspec driver.
 
     Returns:
         The checkpoint that was loaded.
@@ -46,12 +52,11 @@ def restore(
         if isinstance(path_or_checkpoint, Checkpoint)
         else path_or_checkpoint
     )
-    found = _discovery.find_latest(path)
+    found = _reading.read(_find, path, storage_options, may_be_file=True)
     if found is None:
         raise CheckpointError(f"There is no checkpoint at {os.fspath(path)!r}.")
     training = not weights_only and getattr(model, "optimizer", None) is not None
     if isinstance(found, State):
-        _warn_if_file_is_older(path, found)
         saved, arrays = found.content["model"], found.read_arrays()
         network = network_of(model)
         if saved.get("wrapped_place") and (network is model or not training):
@@ -62,10 +67,17 @@ def restore(
         _model_state.restore(model, saved, arrays, training)
         if training:
             clock_of(model).move_to(found.clock)
-        return found.describe()
+        return _reading.for_users(found.describe())
     if not _foreign.load(model, found.path, training) and training:
         warn(f"{found.path} has no state for this optimizer. Only the weights were restored.")
-    return given or found
+    return given or _reading.for_users(found)
+
+
+def _find(path: str) -> State | Checkpoint | None:
+    found = _discovery.find_latest(path)
+    if isinstance(found, State):
+        _warn_if_file_is_older(path, found)
+    return found
 
 
 def _warn_if_file_is_older(path: PathLike, state: State) -> None:

@@ -1,40 +1,63 @@
 """The stores of one `fit`: locks them, and commits each state to those that are due."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from kerasx._messages import warn
 from kerasx._model import _processes
 from kerasx.checkpoints import _start
+from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._destination import Destination, Record
 from kerasx.checkpoints._start import Start
 from kerasx.checkpoints._state import _model_state, _sharded
-from kerasx.checkpoints._storage import _codec, _commit, _format, _store
+from kerasx.checkpoints._storage import _codec, _commit, _format, _pieces, _store
 from kerasx.checkpoints._storage._codec import Arrays
+from kerasx.checkpoints._storage._copies import Copies
 from kerasx.checkpoints._storage._format import DamagedError, State
 from kerasx.checkpoints._storage._lock import Lock
+from kerasx.checkpoints._storage._seam import Storage
 from kerasx.checkpoints._storage._writer import Writer
 
 
 class Run:
     """Every state holds the records of all the destinations, so any one store can resume them."""
 
-    def __init__(self, destinations: Sequence[Destination]) -> None:
-        self.destinations = destinations
+    def __init__(self, destinations: Sequence[Destination], model: keras.Model) -> None:
+        self.destinations, self._model = destinations, model
         self._locks: dict[Path, Lock] = {}
-        self._writer = Writer()
+        self._claims = contextlib.ExitStack()
+        self._writer, self._copies = Writer(), Copies()
+        self._last_file: threading.Thread | None = None
         self._saved: dict[Path, str] = {}
         self._pruned: list[tuple[Destination, set[str]]] = []
         self._non_finite: list[str] = []
         self._has_warned_of_non_finite = False
 
+    @property
+    def storage(self) -> Storage:
+        return self.destinations[0].filepath.storage
+
     # Starting
+
+    def refresh(self) -> None:
+        """Finds out what the storage holds now."""
+        if any(each.filepath.storage is not self.storage for each in self.destinations):
+            raise CheckpointError(
+                "The checkpoints of one `fit` resume together, so they must all be local, or all "
+                "be in one bucket with the same `storage_options`. Received: "
+                f"{[each.filepath.text for each in self.destinations]}"
+            )
+        for each in self.destinations:
+            each.filepath.refresh()
 
     def lock_existing(self) -> None:
         self._lock(each for each in self.destinations if each.store.exists())
@@ -65,6 +88,8 @@ class Run:
     def _clear_folders(self, start: Start, state: State | None) -> None:
         self._lock(self.destinations)
         for each in self.destinations:
+            root = each.filepath.root
+            self._claims.callback(self.storage.claim(each.store.folder, root, each.limits))
             _commit.clear_leftovers(each.store.folder)
             if each.resume == "overwrite":
                 _start.erase(each)
@@ -96,13 +121,13 @@ class Run:
         if _store.age_of(path).phase == start.phase:
             kept.release(path.name)
 
-    def keep_keras_files(self, name: str) -> None:
+    def keep_keras_files(self, name: str, stopped_at: Callable[[], float | None]) -> None:
         """For a state after which Keras's files may be written for a part of an epoch."""
-        self.commit_keras_files()
         self.wait()
         for each in self.destinations if _processes.is_chief() else ():
             if each.filepath.has_keras_files:
                 each.kept_files.keep(name, each.record.files)
+        self.storage.wait(stopped_at)
 
     # Saving
 
@@ -118,7 +143,7 @@ class Run:
             each.is_due = (each.is_due or everywhere) and not has_it
         if not (due := [each for each in self.destinations if each.is_due]):
             return False
-        self.wait()
+        self._await_writer()
         arrays: Arrays = {}
         content = capture(arrays)
         records = {each.store.folder.resolve(): each.seal(name) for each in self.destinations}
@@ -128,22 +153,23 @@ class Run:
             self._non_finite.append(place)
             return True
         shards = _commit.shared_staging(due[0].store.folder, name) if sharded else None
-        copies = self._writer.copy(arrays if _processes.is_chief() else {})
+        copies, digests = self._copy(content["model"], arrays if _processes.is_chief() else {})
         if shards:
             content["sharded"] = _sharded.describe(sharded)
             self._writer.start(_sharded.start_saving(sharded, shards))
         if not _processes.is_chief():
             return True
-        self.commit_keras_files()
+        self._start_keras_files(copies)
 
         def write() -> None:
             if place := _model_state.non_finite(content["model"], copies):
                 self._non_finite.append(place)
                 return
             for each in due:
-                self._commit(each, name, content, records, copies, shards)
+                self._commit(each, name, content, records, copies, shards, digests)
             for each in due:
                 self._pruned.append((each, each.prune(records[each.store.folder.resolve()])))
+            self.storage.publish()
 
         self._writer.start(write)
         if shards:
@@ -152,16 +178,55 @@ class Run:
             self.wait()
         return True
 
-    def commit_keras_files(self) -> None:
+    def _copy(self, model: dict[str, Any], arrays: Arrays) -> tuple[Arrays, dict[str, str]]:
+        """Also returns the digests of what later states are likely to have too."""
+        trained, frozen = _model_state.trained_and_frozen(model, arrays)
+        others = {key for key in arrays.keys() - trained if not key.endswith(_codec.GROWS)}
+        self._copies.take(arrays, steady=others)
+        digests = self._copies.digests
+        # A callback's best weights have the frozen ones once more.
+        known = {digests[key] for key in frozen}
+        large = {key for key in others if arrays[key].nbytes >= _pieces.WORTH_A_FILE}
+        return self._copies.arrays, {k: d for k, d in digests.items() if k in large or d in known}
+
+    def start_keras_files(self) -> None:
+        """For those that no state has started. It must come before the variables change."""
+        if any(each.unwritten_file for each in self.destinations):
+            self._await_writer()
+            arrays: Arrays = {}
+            model = _model_state.capture(self._model, arrays)
+            whole = {key: each for key, each in arrays.items() if not _sharded.is_sharded(each)}
+            self._start_keras_files(self._copy(model, whole)[0])
+
+    def _start_keras_files(self, copies: Arrays) -> None:
         for each in self.destinations:
-            while each.staged_files:
-                self._writer.start(functools.partial(_commit.commit, *each.staged_files.pop(0)))
+            if write := each.unwritten_file:
+                each.unwritten_file = None
+                self._last_file = self._writer.start(functools.partial(write, copies))
+
+    def is_writing_keras_files(self) -> bool:
+        is_under_way = bool(self._last_file and self._last_file.is_alive())
+        return is_under_way or any(each.unwritten_file for each in self.destinations)
+
+    def finish_keras_files(self) -> None:
+        self.start_keras_files()
+        if self._last_file:
+            self._last_file.join()
+        self._writer.raise_failure()
 
     def raise_failure(self) -> None:
         self._writer.raise_failure()
+        self.storage.report()
 
     def wait(self) -> None:
+        """Waits for the local files."""
+        self.start_keras_files()
+        self._await_writer()
+
+    def _await_writer(self) -> None:
         self._writer.wait()
+        for each in self.destinations:
+            each.spare_disk()
         while self._pruned:
             destination, files = self._pruned.pop()
             if files:
@@ -174,10 +239,13 @@ class Run:
                 "being saved. The last finite one is kept, and a restart goes on from it."
             )
 
-    def close(self) -> None:
+    def close(self, stopped_at: float) -> None:
+        """After an error, too, what has been saved gets its time to reach a bucket."""
         Writer.settle()
         while self._locks:
             self._locks.popitem()[1].release()
+        with self._claims, contextlib.suppress(CheckpointError):
+            self.storage.wait(lambda: stopped_at)
 
     def _commit(
         self,
@@ -187,6 +255,7 @@ class Run:
         records: dict[Path, Record],
         arrays: Arrays,
         shards: Path | None,
+        digests: dict[str, str] | None = None,
     ) -> None:
         folder, arrays, encoded = destination.store.folder.resolve(), dict(arrays), {}
         for other, record in records.items():
@@ -198,7 +267,8 @@ class Run:
                 "files": _codec.encode(record.files, f"files/{path}", arrays),
             }
         content = {**content, "series": encoded}
-        _format.write_state(folder / name, content, arrays, destination.pieces, shards)
+        pieces = destination.pieces_for_next_state()
+        _format.write_state(folder / name, content, arrays, pieces, shards, digests)
 
     def _lock(self, destinations: Iterable[Destination]) -> None:
         for store in (each.store for each in destinations):

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import dataclasses
+import os
 import shutil
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from kerasx._messages import warn
 from kerasx.checkpoints import _foreign, _phases
@@ -38,6 +40,23 @@ class Start:
     foreign: Checkpoint | None = None
     has_later_phases: bool = False
     is_followed: bool = False
+
+    def fields(self, root: Path) -> dict[str, Any]:
+        """For other processes. The paths are relative, as each has its own mirror of a bucket."""
+        fields = dataclasses.asdict(self)
+        if self.foreign:
+            fields["foreign"]["path"] = os.path.relpath(self.foreign.path, root)
+        return {**fields, "state": self.state and os.path.relpath(self.state, root)}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any], root: Path) -> "Start":
+        state, foreign = fields["state"], fields["foreign"]
+        if foreign:
+            foreign = Checkpoint(
+                **{**foreign, "path": Path(os.path.normpath(root / foreign["path"]))}
+            )
+        state = state and Path(os.path.normpath(root / state))
+        return cls(**{**fields, "state": state, "foreign": foreign})
 
 
 def find(destinations: Sequence[Destination], visit: Visit | None, is_own_loop: bool) -> Start:
@@ -108,6 +127,7 @@ def _among(
 def likely_epoch(filepath: Filepath) -> int:
     """Where `find` will start, unless the run has phases or its newest checkpoint is damaged."""
     Writer.settle()
+    filepath.refresh()
     if states := _store.Store(filepath.store_folder).states():
         age = _store.age_of(states[-1])
         return 0 if age.phase else age.epoch
@@ -173,4 +193,5 @@ def keep_foreign_file(destination: Destination) -> None:
     """Copies a file that kerasx didn't write, and that its first save would replace."""
     if not destination.filepath.fields and not destination.store.exists():
         for path in destination.filepath.matches():
+            destination.filepath.storage.fetch(path)
             shutil.copyfile(path, destination.store.folder / f"{path.name}.before")

@@ -1,5 +1,6 @@
 """Gives the callbacks that write files a folder for each trial and execution."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ def move_files(callback: keras.callbacks.Callback, subfolder: str) -> None:
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         raise FatalTypeError("This tuner resumes its trials by itself. Leave BackupAndRestore out.")
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
-        path = Path(callback.filepath)
-        callback.filepath = str(path.parent / escaped(subfolder) / path.name)
+        folder, name = os.path.split(callback.filepath)  # A `Path` would spoil a URL.
+        callback.filepath = "/".join(filter(None, [folder, escaped(subfolder), name]))
     elif isinstance(callback, keras.callbacks.CSVLogger):
         path = Path(callback.filename)
         (path.parent / subfolder).mkdir(parents=True, exist_ok=True)

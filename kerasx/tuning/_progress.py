@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from kerasx.checkpoints._state._history import storable
-from kerasx.checkpoints._storage import _codec, _commit, _format
+from kerasx.checkpoints._storage import _codec, _commit, _format, _seam
 from kerasx.checkpoints._storage._store import Store
 
 _FOLDER = "resume"
@@ -47,6 +47,7 @@ class Progress:
             _commit.remove(leftover)
         if parent:
             self.best = parent.best
+            _seam.fetch(parent.folder)
             for store in filter(Path.is_dir, parent.folder.glob("execution*/*")):
                 shutil.copytree(store, self.folder / store.relative_to(parent.folder))
         self.has_begun = True
@@ -77,8 +78,11 @@ class Progress:
 
     def _save(self) -> None:
         fields = {name: value for name, value in vars(self).items() if name != "folder"}
+        # A bucket gets its deletions last, but these must come before the record that follows them.
+        (storage := _seam.storage_of(self.folder)).wait()
         with _commit.committing(self.folder / _RECORD) as staged:
             _format.write_document(staged, _codec.encode(fields, "the trial's results"))
+        storage.wait()
 
 
 def _plain(result: Any) -> Any:

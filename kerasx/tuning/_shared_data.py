@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 
+from kerasx._fit._clock import Clock
 from kerasx._messages import warn
 from kerasx.checkpoints._state._data_kinds import Data
-from kerasx.checkpoints._storage import _codec, _commit, _format
+from kerasx.checkpoints._storage import _codec, _commit, _format, _store
 from kerasx.checkpoints._storage._pieces import Pieces
 from kerasx.data._feed import Feed
 
@@ -59,11 +60,12 @@ class SharedData:
         content = {"execution": execution, "opened": self._opened, "objects": objects}
         self._folder.mkdir(exist_ok=True)
         earlier = self._saved()
-        path = self._folder / str(int(earlier[-1].name) + 1 if earlier else 0)
+        number = _store.age_of(earlier[-1]).step + 1 if earlier else 0
+        path = self._folder / _store.state_name(0, Clock(epoch=0, step=number))
         _format.write_state(path, content, {k: v.copy() for k, v in arrays.items()}, Pieces())
         others = [n for n in earlier if _format.State.open(n).content["execution"] != execution]
         for outdated in set(earlier) - set(others[-1:]):
             _commit.remove(outdated)
 
     def _saved(self) -> list[Path]:
-        return sorted(self._folder.glob("[0-9]*"), key=lambda path: int(path.name))
+        return _store.Store(self._folder).states()

@@ -16,6 +16,7 @@ from kerasx.callbacks import ModelCheckpoint
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints._filepath import Filepath, escaped
 from kerasx.checkpoints._storage import _commit
+from kerasx.checkpoints._storage._seam import Limits
 from kerasx.checkpoints._storage._store import Store, readable_states
 from kerasx.data import Batches
 from kerasx.data._feed import Feed
@@ -38,8 +39,10 @@ class TrialCheckpoint(ModelCheckpoint):
         objective: keras_tuner.Objective,
         every_seconds: float | None,
         shared: SharedData,
+        limits: Limits,
     ) -> None:
         super().__init__(escaped(states), monitor="", every_seconds=every_seconds)
+        self.outage_limit, self.upload_deadline = limits.outage, limits.deadline
         self.best_score, self._progress = progress.best, progress
         self.built_model: keras.Model | None = None
         self._states, self._subfolder = states, subfolder
@@ -61,7 +64,8 @@ class TrialCheckpoint(ModelCheckpoint):
         if checkpoint is self:
             return escaped(self._states / f"fit{self._fits}")
         later_fit = f"-fit{self._fits}" if self._fits else ""
-        return Filepath(checkpoint.filepath).within(self._subfolder + later_fit)
+        filepath = Filepath(checkpoint.filepath, checkpoint.storage_options)
+        return filepath.within(self._subfolder + later_fit)
 
     @property
     def is_first_start(self) -> bool:

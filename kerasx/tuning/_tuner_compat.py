@@ -15,9 +15,13 @@ from keras_tuner.oracles import BayesianOptimizationOracle, GridSearchOracle, Hy
 from keras_tuner.src.distribute import utils as cluster
 from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 
-from kerasx.checkpoints._storage import _codec, _commit
+from kerasx.checkpoints._storage import _codec, _commit, _seam
 
 PARENT = "tuner/trial_id"
+
+
+def is_distributed() -> bool:
+    return cluster.has_chief_oracle()
 
 
 def is_worker() -> bool:
@@ -49,6 +53,12 @@ class Seams(keras_tuner.Tuner):
 
     def weights_file(self, trial_id: str) -> Path:
         return Path(self._get_checkpoint_fname(trial_id))
+
+    def _get_checkpoint_fname(self, trial_id: str) -> str:
+        """keras-tuner asks for this before each read of the file."""
+        name = super()._get_checkpoint_fname(trial_id)
+        _seam.fetch(Path(name))
+        return name
 
     def log_folder(self, log_dir: str, trial_id: str, execution: int) -> str:
         return self._get_tensorboard_dir(log_dir, trial_id, execution)

@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import math
+import os
 import shutil
 import zlib
 from pathlib import Path
@@ -15,26 +16,30 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FatalValueError
 
 from kerasx._fit._callback import FitCallback
-from kerasx._messages import warn
+from kerasx._messages import check_positive, warn
 from kerasx._model import _generators
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.checkpoints import CheckpointError
-from kerasx.checkpoints._filepath import check_local
 from kerasx.checkpoints._state._stateful import Stateful, as_stateful
-from kerasx.checkpoints._storage._lock import Lock
+from kerasx.checkpoints._storage._seam import Limits
+from kerasx.checkpoints._storage._urls import Options, to_local
 from kerasx.data._feed import Feed
 from kerasx.tuning import _outputs, _tuner_compat
 from kerasx.tuning._progress import Progress
+from kerasx.tuning._project import Project
 from kerasx.tuning._shared_data import SharedData
 from kerasx.tuning._trial_checkpoint import TrialCheckpoint
 from kerasx.tuning._tuner_compat import PARENT
+
+_UNTITLED = "untitled_project"
 
 
 class ResumableTuner(_tuner_compat.Seams):
     """Makes a `keras_tuner.Tuner` go on within the trial in which it was killed.
 
     The search then ends with the trials, scores and best model of one that was never stopped.
-    List it before the tuner among the bases. Its arguments are the tuner's.
+    List it before the tuner among the bases. Its arguments are the tuner's. `directory` may be a
+    URL, with `storage_options`, `upload_deadline` and `outage_limit` as in `ModelCheckpoint`.
 
     Examples:
         >>> import keras_tuner
@@ -54,8 +59,29 @@ class ResumableTuner(_tuner_compat.Seams):
         if any(each.__module__.startswith("keras_tuner.") for each in earlier):
             raise TypeError(f"`Resumable` must come before the tuner in {cls.__name__}'s bases.")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        check_local("directory", str(kwargs.get("directory")))
+    def __init__(
+        self,
+        *args: Any,
+        storage_options: Options = None,
+        upload_deadline: float = Limits.deadline,
+        outage_limit: float = Limits.outage,
+        **kwargs: Any,
+    ) -> None:
+        if directory := kwargs.get("directory"):
+            local = to_local("directory", os.fspath(directory), storage_options)
+            kwargs["directory"] = directory if local == os.fspath(directory) else local
+        folder = Path(kwargs.get("directory") or ".", kwargs.get("project_name") or _UNTITLED)
+        limits = Limits(
+            check_positive("outage_limit", outage_limit),
+            check_positive("upload_deadline", upload_deadline),
+        )
+        self._project = project = Project(folder, limits)
+        if project.is_remote and _tuner_compat.is_distributed():
+            raise ValueError(
+                "The workers of a distributed search share `directory`, so it must be a folder "
+                f"that they all have mounted. Received: directory={directory!r}"
+            )
+        project.refresh()
         if _tuner_compat.is_worker():
             kwargs["overwrite"] = False  # That is for the chief: a restart must not wipe the rest.
         self._checkpoint: TrialCheckpoint | None = None
@@ -63,6 +89,9 @@ class ResumableTuner(_tuner_compat.Seams):
         self._first_states: list[tuple[Stateful, Any]] = []
         self._shared_data = SharedData([], Path())
         super().__init__(*args, **kwargs)
+        if project.is_remote and kwargs.get("overwrite"):
+            with project.claimed():
+                project.make_last()
 
     @functools.wraps(keras_tuner.Tuner.search)
     def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
@@ -71,13 +100,10 @@ class ResumableTuner(_tuner_compat.Seams):
         self._shared_data = SharedData([*fit_args, *fit_kwargs.values()], folder)
         if _tuner_compat.is_worker():
             return super().search(*fit_args, **fit_kwargs)
-        lock = Lock(Path(self.project_dir, "kerasx.lock"))
-        try:
+        with Project(Path(self.project_dir), self._project.limits).claimed():
             super().search(*fit_args, **fit_kwargs)
             for trial_id in self.oracle.end_order:
                 Progress.delete(self.get_trial_dir(trial_id))
-        finally:
-            lock.release()
 
     def on_trial_end(self, trial: Trial) -> None:
         metrics, name = self.oracle.get_trial(trial.trial_id).metrics, self.oracle.objective.name
@@ -85,6 +111,7 @@ class ResumableTuner(_tuner_compat.Seams):
         if trial.status != TrialStatus.COMPLETED or not has_score:
             self._progress(trial.trial_id).fail()
         super().on_trial_end(trial)
+        self._project.make_last()
 
     def tidy_up(self) -> None:
         for trial_id in set(self.oracle.end_order) - _tuner_compat.may_be_continued(self.oracle):
@@ -167,6 +194,7 @@ class ResumableTuner(_tuner_compat.Seams):
             self.oracle.objective,
             self.save_every_seconds,
             self._shared_data,
+            self._project.limits,
         )
         execution = f"{self._subfolder} {progress.attempt}"
         self._shared_data.catch_up(execution)

@@ -209,7 +209,12 @@ def test_awkward_paths_and_a_moved_run(name):
     ("arguments", "message"),
     [
         ({"filepath": None}, "filepath=None"),
-        ({"filepath": "gs://bucket/run"}, "local or mounted"),
+        ({"filepath": Path("s3://bucket/run")}, "lost a slash"),
+        ({"filepath": "s3://bucket//run"}, "no part that is empty"),
+        ({"filepath": "cache::s3://bucket/run"}, "one protocol"),
+        ({"filepath": "sftp://me:hunter2@host/run"}, "no password.*starts with sftp://$"),
+        ({"storage_options": "anon"}, "must be a dict"),
+        ({"upload_deadline": 0}, "upload_deadline=0"),
         ({"filepath": "cp-{epoch}.ckpt"}, "must end in `.keras`"),
         ({"filepath": "cp-{epoch.keras"}, "bad placeholder"),
         ({"filepath": "m.keras", "save_weights_only": True}, "must end in `.weights.h5`"),

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from kerasx import KerasxWarning, checkpoints
-from kerasx.checkpoints import _destination
-from kerasx.checkpoints._storage import _format
+from kerasx.checkpoints import _keras_file
+from kerasx.checkpoints._storage import _checksums, _format
 from tests import children
 from tests.support import (
     At,
@@ -52,7 +52,7 @@ def test_a_damaged_state_gives_a_warning_and_the_one_before(damage, file):
 
 
 def test_no_flipped_bit_goes_unnoticed(monkeypatch):
-    monkeypatch.setattr(_format, "_BLOCK", 1000)
+    monkeypatch.setattr(_checksums, "_BLOCK", 1000)
     train(linear(), epochs=1)
     sound, rng = checkpoints.latest("run"), random.Random(0)
     content = _format.State.open(sound.path).content
@@ -97,9 +97,9 @@ def test_a_full_disk_raises_in_fit_and_leaves_the_earlier_states(tmp_path):
     assert not names_in("run", ".*")
 
 
-@pytest.mark.parametrize("quick_to_sync", [0, 1 << 30])
-def test_each_file_is_synced_before_it_gets_its_name(monkeypatch, quick_to_sync):
-    monkeypatch.setattr(_destination, "_QUICK_TO_SYNC", quick_to_sync)
+@pytest.mark.parametrize("large", [0, 1 << 30])
+def test_each_file_is_synced_before_it_gets_its_name(monkeypatch, large):
+    monkeypatch.setattr(_keras_file, "_LARGE_MODEL", large)
     synced, committed = set(), []
     fsync, replace = os.fsync, os.replace
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from kerasx import checkpoints
+from tests.fixtures import frozen
 from tests.fixtures.within_epoch import train
 from tests.support import BACKEND, ROOT
 
@@ -27,3 +28,10 @@ def test_a_run_goes_on_within_its_epoch(version, data, capsys):
     else:
         assert (weights, history["loss"]) == ([[-8.84375]], LOSSES[data])
         assert history["learning_rate"] == [0.125, 0.125, 0.125, 0.0625]
+
+
+def test_a_copy_of_a_bucket_with_frozen_weights_goes_on():
+    shutil.copytree(ROOT / "tests/fixtures/format-3-frozen", "run")
+    model = frozen.train("run", epochs=3)
+    assert model.history.history["loss"] == [1, 0.25, 0.0625]
+    assert [each.sum() for each in model.get_weights()] == [16_384, 1024, 0.875]

@@ -253,8 +253,8 @@ def test_a_stock_tuner_is_refused_before_it_trains():
 def test_bad_input():
     with pytest.raises(TypeError, match="must come before"):
         type("Wrong", (keras_tuner.RandomSearch, kerasx.tuning.Resumable), {})
-    with pytest.raises(ValueError, match="directory='gs://bucket'"):
-        tuner_in("gs://bucket")
+    with pytest.raises(ValueError, match="directory='memory://bucket//x'"):
+        tuner_in("memory://bucket//x")
     with pytest.raises(FatalError, match="Leave BackupAndRestore out"):
         tuner_in("search").search(X, Y, callbacks=[keras.callbacks.BackupAndRestore("backup")])
     with pytest.raises(RuntimeError, match="pass `overwrite=True`"):

@@ -18,6 +18,7 @@ from kerasx._model import _optimizers, _places
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath
 from kerasx.checkpoints._foreign import _names, _numbering
+from kerasx.checkpoints._storage import _seam
 
 SUFFIXES = (*KERAS_SUFFIXES, ".hdf5")  # Keras 3 reads the last, but only Keras 2 writes it.
 
@@ -152,6 +153,7 @@ def _load_legacy_optimizer(optimizer: keras.Optimizer, path: Path) -> bool:
 
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[h5py.File]:
+    _seam.fetch(path)
     source: Path | io.BytesIO = path
     if path.name.endswith(".keras") and not h5py.is_hdf5(path):
         with zipfile.ZipFile(path) as archive:

@@ -19,6 +19,7 @@ Layers = Mapping[str, keras.Layer]
 
 _MODEL = "model/"
 _METRICS = "metrics/"
+_OPTIMIZERS = "optimizers/"
 _STAGES = ("train", "test", "predict")
 
 
@@ -28,13 +29,11 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
     layers = _places.layer_places(model)
     variables = _places.variable_places(layers)
     place_of = {id(variable): place for place, variable in variables.items()}
-    held = {**_prefixed(_MODEL, {**variables, **_native_state(layers)}), **_metrics(model)}
     optimizers = {}
     for place, optimizer in _places.optimizer_places(layers).items():
-        held.update(_optimizer_variables(place, optimizer, variables))
         targets = [place_of.get(id(each)) for each in _keras.optimized_variables(optimizer)]
         optimizers[place] = targets if optimizer.built else None
-    for key, variable in held.items():
+    for key, variable in _held(model, layers, variables).items():
         arrays[key] = variable.value if _sharded.is_sharded(variable) else _arrays.view(variable)
     return {
         "backend": keras.backend.backend(),
@@ -48,12 +47,33 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
     }
 
 
+def variables_by_key(model: keras.Model) -> dict[str, Any]:
+    layers = _places.layer_places(model)
+    return _held(model, layers, _places.variable_places(layers))
+
+
+def _held(
+    model: keras.Model, layers: Layers, variables: Mapping[str, keras.Variable]
+) -> dict[str, Any]:
+    held = {**_prefixed(_MODEL, {**variables, **_native_state(layers)}), **_metrics(model)}
+    for place, optimizer in _places.optimizer_places(layers).items():
+        held.update(_optimizer_variables(place, optimizer, variables))
+    return held
+
+
 def untrained_keys(model: keras.Model) -> list[str]:
     """Those of the variables that a step changes by other means than gradients."""
     layers = _places.layer_places(model)
     trained = {id(v) for layer in layers.values() for v in _keras.own_trainable_weights(layer)}
     held = {**_places.variable_places(layers), **_native_state(layers)}
     return [_MODEL + place for place in held if id(held[place]) not in trained] + [*_metrics(model)]
+
+
+def trained_and_frozen(saved: dict[str, Any], arrays: Arrays) -> tuple[set[str], set[str]]:
+    """The keys of what each step changes, and of what none should."""
+    trained = {_MODEL + place for place in saved["trainable_variables"]}
+    trained |= {key for key in arrays if key.startswith((_OPTIMIZERS, _METRICS))}
+    return trained, {_MODEL + place for place in saved["frozen_variables"]} & arrays.keys()
 
 
 def is_metric_key(key: str) -> bool:
@@ -209,7 +229,13 @@ def _match_optimizers(
 
 
 def _frozen(layers: Layers, variables: Mapping[str, keras.Variable]) -> dict[str, list[str]]:
+    frozen = {id(v) for n in layers.values() for v in _keras.own_trainable_weights(n)}
+    stopped = (layer for layer in layers.values() if not layer.trainable)
+    frozen |= {id(v) for n in stopped for v in _keras.own_variables(n) if v.dtype != "uint32"}
     return {
+        "frozen_variables": [
+            p for p, v in variables.items() if id(v) in frozen and not v.trainable
+        ],
         "frozen_layers": [place for place, layer in layers.items() if not layer.trainable],
         "trainable_variables": [place for place, each in variables.items() if each.trainable],
     }
@@ -238,9 +264,10 @@ def _restore_frozen_set(
 
 def _assign(variable: Any, values: np.ndarray) -> None:
     if isinstance(variable, keras.Variable):
-        variable.assign(values if values.dtype == variable.dtype else values.astype(variable.dtype))
+        values = values if values.dtype == variable.dtype else values.astype(variable.dtype)
+        variable.assign(_arrays.for_assignment(values))
     elif hasattr(variable, "assign"):
-        variable.assign(values)
+        variable.assign(np.array(values))
     else:
         variable.copy_(_tensors.from_numpy(values, torch_device="cpu"))
 
@@ -272,7 +299,7 @@ def _metrics(model: keras.Model) -> dict[str, keras.Variable]:
 
 
 def _optimizer_key(place: str) -> str:
-    return f"optimizers/{place}:"
+    return f"{_OPTIMIZERS}{place}:"
 
 
 def _optimizer_variables(

@@ -9,6 +9,7 @@ import numpy as np
 
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._storage._format import ShardedArray
+from kerasx.checkpoints._storage._seam import LOCAL
 
 
 def is_sharded(value: Any) -> bool:
@@ -21,8 +22,14 @@ def check(model: keras.Model, filepaths: list[Filepath]) -> None:
     if is_split and keras.backend.backend() != "jax":
         raise NotImplementedError("ModelCheckpoint supports `ModelParallel` on JAX only.")
     for filepath in filepaths if is_split else ():
-        spread = (v.value for v in model.variables if is_sharded(v))
-        if filepath.has_keras_files and not all(each.is_fully_addressable for each in spread):
+        if all(v.value.is_fully_addressable for v in model.variables if is_sharded(v)):
+            continue
+        if filepath.storage is not LOCAL:
+            raise ValueError(
+                "`filepath` must be a folder that all hosts have mounted, as each writes its own "
+                f"shards there. Received: filepath={filepath.text!r}"
+            )
+        if filepath.has_keras_files:
             raise ValueError(
                 "`filepath` must be a folder, as a Keras file would gather on one host what is "
                 f"sharded over several. Received: filepath={filepath.text!r}"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasx.checkpoints._storage import _tensors
+from kerasx.checkpoints._storage import _array_files, _tensors
 
 Arrays = dict[str, np.ndarray]
 
@@ -21,11 +21,7 @@ GROWS = "[:]"
 _TAG = "$"
 _LONG_LIST, _LONG_JSON = 16, 4096
 _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
-# safetensors holds these. An array of any other kind of number is kept as its bytes.
-_STORED_DTYPES = {
-    *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-}
+_STORED_DTYPES = {dtype.name for dtype in _array_files.DTYPES.values()}
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 

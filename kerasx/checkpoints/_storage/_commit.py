@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-_TEMPORARY = ".kerasx-tmp-"
+TEMPORARY = ".kerasx-tmp-"
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
@@ -43,7 +43,7 @@ def committing(target: Path, workspace: Path | None = None) -> Iterator[Path]:
 
 def shared_staging(folder: Path, name: str) -> Path:
     """A temporary path that all the processes of a run arrive at."""
-    return folder / f"{_TEMPORARY}{name}"
+    return folder / f"{TEMPORARY}{name}"
 
 
 def sync(path: Path) -> None:
@@ -80,7 +80,7 @@ def remove(folder: Path, workspace: Path | None = None) -> None:
 
 
 def clear_leftovers(folder: Path) -> None:
-    for path in folder.glob(f"{_TEMPORARY}*"):
+    for path in folder.glob(f"{TEMPORARY}*"):
         _delete(path)
 
 
@@ -89,7 +89,7 @@ def _ending(path: Path) -> str:
 
 
 def _temporary(folder: Path, suffix: str = "") -> Path:
-    return folder / f"{_TEMPORARY}{uuid.uuid4().hex}{suffix}"
+    return folder / f"{TEMPORARY}{uuid.uuid4().hex}{suffix}"
 
 
 def _delete(path: Path) -> None:

@@ -1,53 +1,40 @@
 """The files of a state. `docs/format.md` describes them."""
 
-import concurrent.futures
-import contextlib
 import dataclasses
+import functools
 import json
-import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
+import xxhash
 
 from kerasx._fit._clock import Clock
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
-from kerasx.checkpoints._storage import _codec, _commit, _pieces
+from kerasx.checkpoints._storage import _array_files, _checksums, _codec, _commit, _pieces, _seam
 from kerasx.checkpoints._storage._codec import Arrays
 
 FORMAT = 3
 SHARDED = "sharded"
+DOCUMENT = "state.json"
 
-_DOCUMENT = "state.json"
 _ARRAYS = "arrays.safetensors"
-# Checksums go by block, so that threads can share the work.
-_BLOCK = 32 << 20
-_READ = 1 << 20
+_ONLY_ARRAY = "values"
 
 
 class DamagedError(CheckpointError):
     """A file is missing, or doesn't match its checksum."""
 
 
-class _StoredArray:
-    def __init__(self, file: Any, key: str) -> None:
-        self._file, self._key = file, key
-        self.shape = tuple(file.get_slice(key).get_shape())
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self._file.get_tensor(self._key)
-
-
 class _PiecedArray:
-    def __init__(self, pieces: list[Path], rest: _StoredArray) -> None:
+    def __init__(self, pieces: list[Path], rest: np.ndarray) -> None:
         self._pieces, self._rest = pieces, rest
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        rest = np.asarray(self._rest)
-        return np.concatenate([*(np.fromfile(each, rest.dtype) for each in self._pieces), rest])
+        starts = (np.fromfile(each, self._rest.dtype) for each in self._pieces)
+        return np.concatenate([*starts, self._rest])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +55,7 @@ class State:
 
     @classmethod
     def open(cls, path: Path) -> "State":
-        return cls(path, read_document(path / _DOCUMENT))
+        return cls(path, read_document(path / DOCUMENT))
 
     @property
     def clock(self) -> Clock:
@@ -94,29 +81,33 @@ class State:
         return Checkpoint(clock.epoch, clock.step, logs, self.path, clock.batch, metadata)
 
     def verify(self) -> None:
-        for name, expected in self.content["files"].items():
-            path = self.path / name
-            if not path.is_file():
-                raise DamagedError(f"{path} is missing")
-            if path.stat().st_size != expected["bytes"]:
-                raise DamagedError(
-                    f"{path} has {path.stat().st_size} bytes, not {expected['bytes']}"
-                )
-            if _checksums(path, expected["block"], in_parallel=True) != expected:
-                raise DamagedError(f"{path} doesn't match its checksum")
+        _seam.fetch(self.path)
+        files = {self._file(name): each for name, each in self.content["files"].items()}
+        if fault := _checksums.first_fault(files):
+            raise DamagedError(fault)
 
     def read_arrays(self) -> Arrays:
-        """Each has its shape at once, and is read by `np.asarray`, so that few are in memory."""
+        """They are maps of the files, so whoever keeps one must copy it."""
+        _seam.fetch(self.path)
         arrays: dict[str, Any] = {
             key: ShardedArray(self.path / SHARDED, each["name"], tuple(each["shape"]))
             for key, each in self.content.get("sharded", {}).items()
         }
-        for name in filter(lambda name: name.endswith(".safetensors"), self.content["files"]):
-            file = safetensors.safe_open(self.path / name, framework="np")
-            arrays.update({key: _StoredArray(file, key) for key in file.offset_keys()})
+        alone = self.content.get("alone", {})
+        for name in self.content["files"].keys() - set(alone.values()):
+            if name.endswith(".safetensors"):
+                arrays.update(_array_files.read(self._file(name)))
+        for key, name in alone.items():
+            arrays[key] = _array_files.read(self._file(name))[_ONLY_ARRAY]
         for key, names in self.content.get("pieces", {}).items():
-            arrays[key] = _PiecedArray([self.path / name for name in names], arrays[key])
+            arrays[key] = _PiecedArray(list(map(self._file, names)), arrays[key])
         return arrays
+
+    def _file(self, name: str) -> Path:
+        """In a copy of a bucket's folder, the pieces are in a pool beside the state."""
+        path, pool = self.path / name, self.content.get("pool")
+        pooled = self.path.parent / pool / path.name if pool else path
+        return pooled if not path.exists() and pooled.exists() else path
 
 
 def write_state(
@@ -125,33 +116,58 @@ def write_state(
     arrays: Arrays,
     pieces: _pieces.Pieces,
     shards: Path | None = None,
+    digests: Mapping[str, str] | None = None,
 ) -> None:
+    """`digests` are those of the arrays that later states are likely to have too."""
     with _commit.committing(path) as staged:
         staged.mkdir()
-        arrays, pieced = dict(arrays), {}
-        for key in [key for key in arrays if key.endswith(_codec.GROWS)]:
-            if parts := list(_pieces.cut(arrays[key])):
-                pieced[key] = [pieces.put(part, staged) for part in parts]
-                arrays[key] = arrays[key][sum(map(len, parts)) :]
-        try:
-            safetensors.numpy.save_file(arrays, staged / _ARRAYS)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Could not write the checkpoint {path}: {error}") from error
+        arrays = dict(arrays)
+        alone = _put_steady(arrays, digests or {}, pieces, staged)
+        pieced = _put_growing(arrays, pieces, staged)
+        _array_files.write(arrays, staged / _ARRAYS)
         if shards:
             _commit.link_tree(shards, staged / SHARDED)
-        written = sorted(filter(Path.is_file, staged.rglob("*")))
-        files = {each.relative_to(staged).as_posix(): _checksums(each, _BLOCK) for each in written}
-        write_document(staged / _DOCUMENT, {**content, "pieces": pieced, "files": files})
-        # safetensors makes its file private, whatever the umask. Some mounts have no permissions.
-        with contextlib.suppress(OSError):
-            (staged / _ARRAYS).chmod((staged / _DOCUMENT).stat().st_mode)
-    pieces.note_committed(path)
+        own = sorted(filter(Path.is_file, [staged / _ARRAYS, *(staged / SHARDED).rglob("*")]))
+        files = {each.relative_to(staged).as_posix(): _checksums.of(each) for each in own}
+        layout = {"alone": alone, "pieces": pieced, "files": {**files, **pieces.written}}
+        write_document(staged / DOCUMENT, {**content, **layout})
+
+
+def _put_steady(
+    arrays: Arrays, digests: Mapping[str, str], pieces: _pieces.Pieces, staged: Path
+) -> dict[str, str]:
+    """Takes them out of `arrays`. Returns the files of those that are alone in one."""
+
+    def put(digest: str, contents: Arrays) -> str:
+        return pieces.put(
+            f"{digest}.safetensors", staged, functools.partial(_array_files.write, contents)
+        )
+
+    small = sorted(key for key in digests if arrays[key].nbytes < _pieces.WORTH_A_FILE)
+    if sum(arrays[key].nbytes for key in small) >= _pieces.SMALLEST:
+        joint = xxhash.xxh3_128_hexdigest(json.dumps([(n, digests[n]) for n in small]).encode())
+        put(joint, {key: arrays.pop(key) for key in small})
+    large = sorted(digests.keys() - small)
+    return {key: put(digests[key], {_ONLY_ARRAY: arrays.pop(key)}) for key in large}
+
+
+def _put_growing(arrays: Arrays, pieces: _pieces.Pieces, staged: Path) -> dict[str, list[str]]:
+    """Leaves only their ends in `arrays`. Returns the files of their starts."""
+    pieced = {}
+    for key in [key for key in arrays if key.endswith(_codec.GROWS)]:
+        if parts := list(_pieces.cut(arrays[key])):
+            pieced[key] = [pieces.put(f"{_pieces.digest(n)}.bin", staged, n.tofile) for n in parts]
+            arrays[key] = arrays[key][sum(map(len, parts)) :]
+    return pieced
 
 
 def write_document(path: Path, content: dict[str, Any]) -> None:
-    body = _canonical(content)
-    text = f'{{"format":{FORMAT},"crc32":{_checksum(body, FORMAT)},"content":{body}}}\n'
-    path.write_text(text, encoding="utf-8")
+    path.write_text(document_text(content), encoding="utf-8")
+
+
+def document_text(content: dict[str, Any]) -> str:
+    body = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    return f'{{"format":{FORMAT},"crc32":{_checksum(body, FORMAT)},"content":{body}}}\n'
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -187,27 +203,3 @@ def _versions_that_fit(document: dict[str, Any]) -> list[int]:
 def _checksum(body: str, version: int) -> int:
     """Since version 3 it covers the version, so that a flipped digit there is seen as damage."""
     return zlib.crc32(body.encode(), version if version >= 3 else 0)
-
-
-def _canonical(content: dict[str, Any]) -> str:
-    return json.dumps(content, separators=(",", ":"), allow_nan=False)
-
-
-def _checksums(path: Path, block: int, in_parallel: bool = False) -> dict[str, Any]:
-    size = path.stat().st_size
-
-    def checksum(start: int) -> int:
-        crc = 0
-        with path.open("rb") as file:
-            file.seek(start)
-            for offset in range(0, min(block, size - start), _READ):
-                crc = zlib.crc32(file.read(min(_READ, block - offset)), crc)
-        return crc
-
-    starts = range(0, size, block)
-    if in_parallel:
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            crcs = list(pool.map(checksum, starts))
-    else:
-        crcs = list(map(checksum, starts))
-    return {"bytes": size, "block": block, "crc32": crcs}

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from kerasx.checkpoints._storage import _commit
 
-_FOLDER = "kept"
+FOLDER = "kept"
 
 
 class KeptFiles:
     """Files go by their paths below `root`. They are links where the file system has them."""
 
     def __init__(self, store: Path, root: Path) -> None:
-        self._store, self._folder, self._root = store, store / _FOLDER, root
+        self._store, self._folder, self._root = store, store / FOLDER, root
 
     def keep(self, state: str, files: Iterable[str]) -> None:
         if (self._folder / state).exists():

@@ -23,8 +23,10 @@ class Lock:
         if previous := self._held.pop(self._path, None):
             previous.close()
         self._file = path.open("ab", buffering=0)
+        self.is_held = False
         try:
             _lock(self._file)
+            self.is_held = True
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 self._file.close()

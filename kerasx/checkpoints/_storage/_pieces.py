@@ -1,15 +1,29 @@
-"""What grows with a run is cut into pieces, and a state links to those that are written already."""
+"""What states have in common goes in pieces, and a state links to those that are written already.
 
-import collections
-import hashlib
+That is the start of whatever grows with a run, and the weights that don't change.
+"""
+
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import xxhash
+
+from kerasx.checkpoints._storage import _checksums
+from kerasx.checkpoints._storage._checksums import Checksums
 
 FOLDER = "pieces"
-_SMALLEST = 4096
+SMALLEST = 4096
+# An unchanged array of this size gets a piece of its own. Smaller ones share one.
+WORTH_A_FILE = 64 << 10
+
+
+def digest(values: np.ndarray) -> str:
+    hashed = xxhash.xxh3_128(f"{values.dtype}{values.shape}".encode())
+    hashed.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    return hashed.hexdigest()
 
 
 def cut(values: np.ndarray) -> Iterator[np.ndarray]:
@@ -17,10 +31,10 @@ def cut(values: np.ndarray) -> Iterator[np.ndarray]:
 
     Their sizes are the binary digits of its size: so there are few, and most stay as they are.
     """
-    start, units = 0, values.nbytes // _SMALLEST
+    start, units = 0, values.nbytes // SMALLEST
     for digit in reversed(range(units.bit_length())):
         if units >> digit & 1:
-            count = (_SMALLEST << digit) // values.itemsize
+            count = (SMALLEST << digit) // values.itemsize
             yield values[start : start + count]
             start += count
 
@@ -32,27 +46,44 @@ class Pieces:
     """
 
     def __init__(self) -> None:
-        self._earlier: collections.deque[Path] = collections.deque(maxlen=2)
+        self.written: dict[str, Checksums] = {}
+        self._sources: Sequence[tuple[Path, dict[str, Checksums]]] = []
+        self._fall_back: Path | None = None
+        # The files that are known to be sound, by their inodes and times.
+        self._sound: set[tuple[int, int]] = set()
 
-    def put(self, piece: np.ndarray, staged: Path) -> str:
-        """Returns the piece's path within the state."""
-        name = f"{FOLDER}/{hashlib.sha256(piece.data).hexdigest()[:32]}.bin"
-        path = staged / name
-        path.parent.mkdir(exist_ok=True)
-        if not (path.exists() or self._link(name, path)):
-            path.write_bytes(piece.data)
+    def begin(self, sources: Sequence[tuple[Path, dict[str, Checksums]]], shares: bool) -> None:
+        """`sources` are the last states with their files. `shares` allows links to the newest."""
+        self.written, self._sources = {}, sources
+        self._fall_back = sources[-1][0] if sources and not shares else None
+
+    def put(self, name: str, staged: Path, write: Callable[[Path], object]) -> str:
+        """`name` must stand for the contents. Returns the piece's path within the state."""
+        name = f"{FOLDER}/{name}"
+        if name not in self.written:
+            (path := staged / name).parent.mkdir(exist_ok=True)
+            if not (checksums := self._link(name, path)):
+                write(path)
+            self.written[name] = checksums or _checksums.of(path)
+            self._sound.add(_identity(path))
         return name
 
-    def note_committed(self, state: Path) -> None:
-        self._earlier.append(state)
+    def _link(self, name: str, path: Path) -> Checksums | None:
+        for state, files in self._sources:
+            # A source may be gone, and a file system may have no links.
+            with contextlib.suppress(OSError):
+                if name in files and self._may_share(state / name, name, files[name]):
+                    os.link(state / name, path)
+                    return files[name]
+        return None
 
-    def _link(self, name: str, path: Path) -> bool:
-        kept = [state for state in self._earlier if state.exists()]
-        # If the state before the last is gone, the store keeps only one, and has no fall-back.
-        if len(self._earlier) < 2 or not kept:
+    def _may_share(self, source: Path, name: str, checksums: Checksums) -> bool:
+        other = self._fall_back and self._fall_back / name
+        if other and other.exists() and other.samefile(source):
             return False
-        try:
-            os.link(kept[0] / name, path)
-        except OSError:  # The piece is new, or the file system has no links.
-            return False
-        return True
+        return _identity(source) in self._sound or not _checksums.first_fault({source: checksums})
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns

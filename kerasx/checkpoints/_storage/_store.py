@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from kerasx._fit._clock import Clock
@@ -12,8 +12,9 @@ from kerasx.checkpoints._storage import _commit, _format
 from kerasx.checkpoints._storage._format import DamagedError, State
 from kerasx.checkpoints._storage._lock import Lock
 
-_ORIGIN = "kerasx.json"
-_LOCK = "kerasx.lock"
+ORIGIN = "kerasx.json"
+LOCK = "kerasx.lock"
+DAMAGED = ".damaged"
 _STATE = re.compile(r"(?:phase-(\d+)-)?epoch-(\d+)-step-(\d+)", re.ASCII)
 
 # For a store, the finished phase that this process is passing. The script must not see later ones.
@@ -37,11 +38,15 @@ def state_name(phase: int, clock: Clock) -> str:
     return f"{prefix}epoch-{clock.epoch:04d}-step-{clock.step:08d}"
 
 
+def is_state_name(name: str) -> bool:
+    return bool(_STATE.fullmatch(name))
+
+
 def is_state(path: Path) -> bool:
-    return bool(_STATE.fullmatch(path.name)) and path.is_dir()
+    return is_state_name(path.name) and path.is_dir()
 
 
-def age_of(path: Path) -> Age:
+def age_of(path: PurePath) -> Age:
     match = _STATE.fullmatch(path.name)
     assert match
     return Age(int(match[1] or 1) - 1, int(match[3]), int(match[2]))
@@ -55,7 +60,7 @@ class Store:
 
     @property
     def origin_file(self) -> Path:
-        return self.folder / _ORIGIN
+        return self.folder / ORIGIN
 
     def exists(self) -> bool:
         return self.origin_file.exists() or bool(self.states())
@@ -76,7 +81,7 @@ class Store:
 
     def lock(self) -> Lock:
         self.folder.mkdir(parents=True, exist_ok=True)
-        return Lock(self.folder / _LOCK)
+        return Lock(self.folder / LOCK)
 
     def origin(self) -> dict[str, Any] | None:
         """How the run began, which matters until its first state is saved."""
@@ -100,7 +105,7 @@ class Store:
         """Renames the damaged states that a resume passed over, as their names will come again."""
         for path in self.states():
             if age_of(path) > age_of(Path(name)):
-                aside = path.with_name(f"{path.name}.damaged")
+                aside = path.with_name(f"{path.name}{DAMAGED}")
                 if aside.exists():
                     _commit.remove(aside)
                 path.rename(aside)

@@ -1,6 +1,7 @@
 """Finds TensorFlow-format checkpoints, and their epochs where those are beyond doubt."""
 
 import dataclasses
+import glob
 import json
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._foreign import _numbering
 from kerasx.checkpoints._foreign._tf2.graph import Reader
+from kerasx.checkpoints._storage import _seam
 from kerasx.checkpoints._storage._format import DamagedError
 
 _IN_SAVED_MODEL = "variables/variables"
@@ -24,7 +26,9 @@ def prefix_of(path: Path) -> Path | None:
 
 
 def reader_of(path: Path) -> Reader:
-    return Reader(prefix_of(path) or path)
+    prefix = prefix_of(path) or path
+    _seam.fetch(*prefix.parent.glob(f"{glob.escape(prefix.name)}.*"))
+    return Reader(prefix)
 
 
 def is_whole(path: Path) -> bool:
@@ -97,6 +101,7 @@ def _with_stats(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]
     path = folder / STATS
     if not checkpoints or not path.exists():
         return checkpoints
+    _seam.fetch(path)
     try:
         epoch = json.loads(path.read_bytes())["epoch"]
     except (ValueError, KeyError, TypeError, OSError, RecursionError) as error:

@@ -1,7 +1,6 @@
 """`load_tf_weights`."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import keras
 from kerasx import _keras
 from kerasx._messages import check_choice, warn
 from kerasx._model import _places
+from kerasx.checkpoints import _reading
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._filepath import PathLike
 from kerasx.checkpoints._foreign import _numbering
@@ -17,6 +17,7 @@ from kerasx.checkpoints._foreign._tf2 import files, optimizers
 from kerasx.checkpoints._foreign._tf2.graph import Node, Reader
 from kerasx.checkpoints._foreign._tf2.pairing import Pairing, pair
 from kerasx.checkpoints._state import _model_state
+from kerasx.checkpoints._storage._urls import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,7 @@ def load_tf_weights(
     names: Mapping[str, str] | None = None,
     partial: bool = False,
     weights_only: bool = False,
+    storage_options: Options = None,
 ) -> LoadReport:
     """Loads a TensorFlow-format checkpoint of Keras 2 into a Keras 3 model, on any backend.
 
@@ -79,6 +81,7 @@ def load_tf_weights(
         partial: Whether to load the layers that fit and skip the rest, as for a new head. The
             optimizer is then left alone.
         weights_only: Whether to leave the optimizer alone.
+        storage_options: For a URL, the arguments of its fsspec driver.
 
     Returns:
         What was loaded and what was skipped.
@@ -89,15 +92,14 @@ def load_tf_weights(
     """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras 3 model. Received: model={model!r}")
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"`path` must be a path. Received: path={path!r}")
+    local = _reading.read(Path, path, storage_options, may_be_file=True)
     if not isinstance(names, Mapping | None):
         raise TypeError(f"`names` must be a dict of layers' names. Received: names={names!r}")
     check_choice("partial", partial, (True, False))
     wants_optimizer = getattr(model, "optimizer", None) is not None and not (
         weights_only or partial
     )
-    report = load(model, Path(path), wants_optimizer, key, partial, names)
+    report = load(model, local, wants_optimizer, key, partial, names)
     if report.skipped:
         _keras.print_message(f"Skipped in loading {report.path}:{_listed(report.skipped)}")
     if wants_optimizer and not report.has_optimizer:

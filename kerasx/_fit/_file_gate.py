@@ -1,0 +1,56 @@
+"""Lets the script's own callbacks find a file current that is written in the background."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+import keras
+from keras.callbacks import CallbackList, LambdaCallback, SwapEMAWeights
+
+_PURE_MODULES = ("builtins", "math", "time")
+_PURE_TYPES = (dict, list, tuple, set, str, int, float)
+
+
+@dataclasses.dataclass
+class FileGate:
+    """Nothing tells which hooks read files, and h5py opens them unseen by Python's audit events.
+
+    So a hook runs freely while it only computes, prints or takes the time. Its first call to any
+    other built-in function, which is how all files and other threads are reached, waits. So does
+    its first look at the model, whose weights may not have been copied yet.
+    """
+
+    is_writing: Callable[[], bool]
+    finish: Callable[[], None]
+
+    def call(self, hook: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        if self.is_writing() and sys.getprofile():  # A profiler has the place that this needs.
+            self.finish()
+        if not self.is_writing():
+            return hook(*arguments, **keywords)
+        sys.setprofile(self._check)
+        try:
+            hook(*arguments, **keywords)
+        finally:
+            sys.setprofile(None)
+
+    def _check(self, frame: FrameType, event: str, function: Any) -> None:
+        is_impure = event == "c_call" and function is not sys.setprofile and not _is_pure(function)
+        if is_impure or frame.f_code is keras.callbacks.Callback.model.fget.__code__:
+            sys.setprofile(None)
+            self.finish()
+
+
+def needs_gate(callback: keras.callbacks.Callback) -> bool:
+    """Of Keras's and kerasx's callbacks, two run the script's code and one swaps the weights."""
+    is_stock = type(callback).__module__.startswith(("keras.", "kerasx."))
+    return not is_stock or isinstance(callback, LambdaCallback | CallbackList | SwapEMAWeights)
+
+
+def _is_pure(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, ModuleType):
+        return owner.__name__ in _PURE_MODULES
+    return type(owner) in _PURE_TYPES

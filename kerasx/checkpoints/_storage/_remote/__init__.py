@@ -1,0 +1,1 @@
+"""Runs in object stores. `docs/cloud.md` describes them."""

@@ -1,0 +1,72 @@
+"""What this process knows a bucket to hold."""
+
+import concurrent.futures
+import dataclasses
+from pathlib import PurePosixPath as Key
+
+from kerasx.checkpoints._storage import _store
+from kerasx.checkpoints._storage._remote import _layout
+from kerasx.checkpoints._storage._remote._bucket import Bucket, Stamp
+
+THREADS = 8
+
+
+@dataclasses.dataclass
+class Contents:
+    """Attributes:
+    stamps: The objects.
+    objects: For each file of the mirror, its object.
+    pools: For each state, the pool that has its pieces.
+    suspects: Objects in pools that a damaged state had, which no new state may rely on.
+    """
+
+    stamps: dict[Key, Stamp] = dataclasses.field(default_factory=dict)
+    objects: dict[Key, Key] = dataclasses.field(default_factory=dict)
+    pools: dict[Key, str] = dataclasses.field(default_factory=dict)
+    suspects: set[Key] = dataclasses.field(default_factory=set)
+
+    def states_in(self, store: Key) -> list[Key]:
+        """Oldest first."""
+        return sorted((each for each in self.pools if each.parent == store), key=_store.age_of)
+
+    def next_pool(self, store: Key) -> str:
+        """The two newest states must have no object in common."""
+        used = [self.pools[each] for each in self.states_in(store)[-1:]]
+        return next(pool for pool in _layout.POOLS if pool not in used)
+
+    def unused_in(self, store: Key) -> list[Key]:
+        """The store's objects that no file stands for: outdated, or from a broken upload."""
+        bundles = filter(None, map(_layout.bundle_of, self.objects))
+        used = {*self.objects.values(), *map(_layout.last_of, bundles)}
+        return [key for key in self.stamps.keys() - used if _layout.store_of(key) == store]
+
+
+def list_tree(bucket: Bucket, top: Key, depth: float) -> dict[Key, Stamp | None]:
+    """All that `is_listed` says. Folders that it doesn't go into have no stamp."""
+    found: dict[Key, Stamp | None] = {}
+    folders = [top]
+    with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
+        while folders:
+            listings = pool.map(bucket.list, map(text_of, folders))
+            entries = {
+                folder / name: stamp
+                for folder, listing in zip(folders, listings, strict=True)
+                for name, stamp in listing.items()
+            }
+            inner = (key for key, stamp in entries.items() if stamp is None)
+            folders = [key for key in inner if is_listed(key / "_", top, depth)]
+            found.update({key: entries[key] for key in entries.keys() - folders})
+    return found
+
+
+def is_listed(key: Key, top: Key, depth: float) -> bool:
+    """Whether a file is at most `depth` folders below `top`, or in a state's folder there."""
+    if not key.parent.is_relative_to(top):
+        return False
+    folders = key.parts[len(top.parts) : -1]
+    first_own = next((n for n, name in enumerate(folders) if _layout.is_own_folder(name)), None)
+    return (len(folders) if first_own is None else first_own) <= depth
+
+
+def text_of(key: Key) -> str:
+    return "/".join(key.parts)
