@@ -21,7 +21,7 @@ WORTH_A_FILE = 64 << 10
 
 
 def digest(values: np.ndarray) -> str:
-    hashed = xxhash.xxh3_128(f"{values.dtype}{values.shape}".encode())
+    hashed = xxhash.xxh3_128(f"{values.dtype.str}{values.shape}".encode())
     hashed.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
     return hashed.hexdigest()
 
