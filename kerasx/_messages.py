@@ -18,7 +18,7 @@ class KerasxWarning(UserWarning):
 
 def with_urls(message: str) -> str:
     """Users know a bucket by its URL, and not by the local folder that stands in for it."""
-    for folder, url in urls.items():
+    for folder, url in list(urls.items()):
         message = message.replace(folder, url)
     return message
 

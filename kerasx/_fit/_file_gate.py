@@ -1,5 +1,6 @@
 """Lets the script's own callbacks find a file current that is written in the background."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable
@@ -30,11 +31,12 @@ class FileGate:
             self.finish()
         if not self.is_writing():
             return hook(*arguments, **keywords)
-        sys.setprofile(self._check)
-        try:
-            hook(*arguments, **keywords)
-        finally:
-            sys.setprofile(None)
+        with _operators_as_calls():
+            sys.setprofile(self._check)
+            try:
+                hook(*arguments, **keywords)
+            finally:
+                sys.setprofile(None)
 
     def _check(self, frame: FrameType, event: str, function: Any) -> None:
         is_impure = event == "c_call" and function is not sys.setprofile and not _is_pure(function)
@@ -47,6 +49,15 @@ def needs_gate(callback: keras.callbacks.Callback) -> bool:
     """Of Keras's and kerasx's callbacks, two run the script's code and one swaps the weights."""
     is_stock = type(callback).__module__.startswith(("keras.", "kerasx."))
     return not is_stock or isinstance(callback, LambdaCallback | CallbackList | SwapEMAWeights)
+
+
+def _operators_as_calls() -> contextlib.AbstractContextManager[Any]:
+    """On PyTorch, `weight.data *= 2` changes a weight in place, and calls nothing by itself."""
+    if keras.backend.backend() != "torch":
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.overrides.BaseTorchFunctionMode()
 
 
 def _is_pure(function: Any) -> bool:

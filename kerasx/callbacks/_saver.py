@@ -97,7 +97,7 @@ class Saver(Hooks):
     def _after_epoch(self) -> None:
         fit = self._fit
         if fit.is_paused or fit.is_finished:
-            return
+            return self._run.start_keras_files()
         self._agree()
         is_last = fit.is_stopping or fit.clock.epoch >= fit.epochs
         self._save(everywhere=is_last)

@@ -261,6 +261,9 @@ class ModelCheckpoint(FitCallback):
 
     def _ready(self) -> None:
         self._models.add(self._fit.model)
+        if needs_gate(self) and (place := self._destination):  # A subclass may read these.
+            files = filter(None, [place.record.best_file, *place.record.files[-1:]])
+            place.filepath.storage.fetch(*(place.filepath.root / file for file in files))
 
     def _epoch_begun(self) -> None:
         self._current_epoch = self._fit.clock.epoch

@@ -30,8 +30,12 @@ def read(
     local = to_local("path", os.fspath(path), storage_options)
 
     def attempt() -> T:
-        _refresh(Path(local), may_be_file)
-        return reader(local)
+        if (storage := storage_of(Path(local))) is LOCAL:
+            return reader(local)
+        found, is_stale = storage.for_reading(Path(local), Filepath(local).store_folder)
+        if is_stale:
+            _refresh(found, may_be_file)
+        return reader(str(found))
 
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(ChangedError):
@@ -45,8 +49,7 @@ def for_users(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _refresh(path: Path, may_be_file: bool) -> None:
-    if (storage := storage_of(path)) is LOCAL:
-        return
+    storage = storage_of(path)
     if path.name.endswith(KERAS_SUFFIXES):
         return Filepath(path).refresh()
     if not _store.is_state_name(path.name):

@@ -16,7 +16,7 @@ from kerasx import _keras
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.checkpoints import _keras_file
 from tests.drop_in.scripts import files_in
-from tests.support import VALIDATION, At, X, Y, bits, classifier, linear
+from tests.support import VALIDATION, At, X, Y, bits, classifier, linear, only_on, stop_at
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +90,27 @@ def test_they_are_keras_s(make, suffix, frequency, later):
         bits(keras.models.load_model(ours.filename))[-9:]
         == (bits(keras.models.load_model(stock.filename))[-9:])
     )
+
+
+def test_a_stop_within_an_epoch_leaves_the_weights_from_before_the_averages():
+    stock = keras.callbacks.ModelCheckpoint("stock/m.keras")
+    model = linear(optimizer=keras.optimizers.SGD(use_ema=True))
+    model.fit(X, Y, 8, verbose=0, callbacks=[stock, ModelCheckpoint("ours/m.keras"), stop_at(2)])
+    assert files_in(Path("ours")) == files_in(Path("stock"))
+
+
+@only_on("torch")
+def test_an_operator_on_a_weight_comes_after_the_copy():
+    data = (model := linear()).weights[0].value.data
+
+    def halve(epoch, logs):
+        nonlocal data
+        data *= 0.5
+
+    later = keras.callbacks.LambdaCallback(on_epoch_end=halve)
+    model.fit(X, Y, verbose=0, callbacks=[ModelCheckpoint("m.keras"), later])
+    saved = keras.models.load_model("m.keras").get_weights()[0]
+    np.testing.assert_array_equal(saved, 2 * model.get_weights()[0])
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from kerasx.checkpoints._storage._remote import _mirror
 from kerasx.checkpoints._storage._writer import Writer
 from tests.cloud.runs import new_machine, on_own_machine, run, stock
 from tests.drop_in.scripts import files_in
-from tests.support import At, exit_code_of, in_process, names_in, start_process
+from tests.support import At, Crash, crash, exit_code_of, in_process, names_in, start_process
 
 
 def epochs_in(url, options):
@@ -91,6 +91,27 @@ def test_training_goes_on_while_the_uplink_stands_still(relay, s3, bucket, monke
     assert counts[0] < 20
     assert epochs_in(bucket, relay.options) == [4, 29, 30]
     assert all(s3.exists(f"{bucket}/{epoch}.weights.h5") for epoch in (4, *range(26, 31)))
+
+
+@pytest.mark.slow
+def test_before_the_deadline_the_last_state_overtakes_old_keras_files(relay, bucket):
+    is_open, is_over = threading.Event(), threading.Event()
+
+    def stall():
+        relay.on_data = lambda data: is_open.wait(120)
+
+    def open_and_crash():
+        # From here on, the fifth epoch's file is the one that takes too long.
+        relay.on_data = lambda data: b"/5.weights.h5" in data and is_over.wait(120)
+        threading.Timer(0.2, is_open.set).start()
+        crash()
+
+    saving = {"save_weights_only": True, "upload_deadline": 6}
+    with pytest.warns(KerasxWarning, match="uploaded, but .* left out .*5.w"), pytest.raises(Crash):
+        steps = At(stall, batch=1), At(open_and_crash, epoch=7)
+        run(f"{bucket}/{{epoch}}.weights.h5", relay.options, *steps, epochs=8, **saving)
+    assert epochs_in(bucket, relay.options) == [4, 7]
+    is_over.set()
 
 
 def test_a_short_outage_costs_a_warning(minio, bucket):

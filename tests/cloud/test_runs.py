@@ -1,9 +1,12 @@
+import concurrent.futures
 import copy
 import dataclasses
 import re
 import sys
+import threading
 from pathlib import Path
 
+import fsspec
 import keras
 import numpy as np
 import pytest
@@ -33,7 +36,8 @@ def test_a_run_goes_on_on_a_new_machine_and_leaves_keras_s_files(
     minio, s3, bucket, capsys, name, saving
 ):
     expected = stock(f"stock/{name}", **saving)
-    s3.pipe({f"{bucket}/run/notes.txt": b"mine", f"{bucket}/run-2/other": b"mine"})
+    s3.pipe({f"{bucket}/run/a.damaged/notes.txt": b"mine", f"{bucket}/run-2/other": b"mine"})
+    assert checkpoints.current_epoch(f"{bucket}/run", storage_options=minio.options) == 0
     for stop in (5, 4):
         with pytest.raises(Crash):
             run(f"{bucket}/run/{name}", minio.options, At(batch=stop), **saving)
@@ -42,7 +46,7 @@ def test_a_run_goes_on_on_a_new_machine_and_leaves_keras_s_files(
     assert re.search(f"Resuming from {bucket}/run/.* after epoch 3", capsys.readouterr().out)
     folder = downloaded(s3, f"{bucket}/run")
     assert files_in(folder) == files_in(Path("stock"))
-    assert s3.cat(f"{bucket}/run/notes.txt") == s3.cat(f"{bucket}/run-2/other") == b"mine"
+    assert s3.cat(f"{bucket}/run/a.damaged/notes.txt") == s3.cat(f"{bucket}/run-2/other") == b"mine"
     assert [each.epoch for each in checkpoints.list_checkpoints(folder)] == [4, 5, 6]
     stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     assert KEY.encode() not in stored and SECRET.encode() not in stored
@@ -91,6 +95,11 @@ def test_a_restarted_script_finds_each_phase_s_file(minio, s3, bucket):
         script(url, minio.options, At(batch=7))
     new_machine()
     assert script(url, minio.options) == expected
+    s3.put("m.weights.h5.state", f"{bucket}/local/m.weights.h5.state", recursive=True)
+    s3.put("m.weights.h5", f"{bucket}/local/m.weights.h5")
+    new_machine()
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        assert script(f"{bucket}/local/m.weights.h5", minio.options) == expected
 
 
 def test_a_pause_within_an_epoch_and_an_overwrite(minio, s3, bucket):
@@ -134,6 +143,40 @@ def test_frozen_weights_are_uploaded_twice_and_a_copy_of_the_bucket_is_whole(rel
     assert s3.du(bucket) < 2.1 * size_of(model)
     checkpoints.restore(copied := mostly_frozen(), downloaded(s3, f"{bucket}/run"))
     assert bits(copied) == bits(model)
+    run("copy", None, model=mostly_frozen(), epochs=8, max_to_keep=1)
+    assert len(list(Path("copy").glob("pieces-*"))) == 1, "that of the best state"
+
+
+def test_readers_in_the_training_process_disturb_nothing(tmp_path):
+    url, is_over, epochs = f"memory://readers{tmp_path}", threading.Event(), []
+    run(f"{url}-other/m.keras", None, epochs=2)
+
+    def poll():
+        while not is_over.wait(0.002):
+            epochs.append(
+                (checkpoints.current_epoch(url), checkpoints.current_epoch(f"{url}-other"))
+            )
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        polling = pool.submit(poll)
+        try:
+            run(f"{url}/{{epoch}}.weights.h5", None, epochs=20, save_weights_only=True)
+        finally:
+            is_over.set()
+    polling.result()
+    assert len(fsspec.filesystem("memory").glob(f"{url}/*.h5")) == 20
+    assert len(set(epochs)) > 2 and {other for _, other in epochs} == {2}
+
+
+def test_a_subclass_can_read_the_best_file_on_a_new_machine(tmp_path):
+    class LoadsBest(ModelCheckpoint):
+        def on_train_end(self, logs=None):
+            self.model.load_weights(self._get_file_path(0, None, {}))
+
+    url = f"memory://subclass{tmp_path}/best.keras"
+    run(url, None, model=(best := linear()), epochs=4, save_best_only=True)
+    new_machine()
+    assert run(url, None, library=LoadsBest, save_best_only=True)[0] == bits(best)
 
 
 def test_a_store_that_can_not_be_used_is_an_error_before_training(minio, bucket):

@@ -15,6 +15,8 @@ from kerasx.checkpoints._storage import _checksums
 from kerasx.checkpoints._storage._checksums import Checksums
 
 FOLDER = "pieces"
+# In a bucket, and in a copy of one, the pieces lie in these folders beside the states.
+POOLS = (f"{FOLDER}-a", f"{FOLDER}-b")
 SMALLEST = 4096
 # An unchanged array of this size gets a piece of its own. Smaller ones share one.
 WORTH_A_FILE = 64 << 10

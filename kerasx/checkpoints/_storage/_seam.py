@@ -19,6 +19,10 @@ class Limits:
 class Storage:
     """The local disk, on which a file lasts once it is committed. So there is nothing to do."""
 
+    def for_reading(self, path: Path, store: Path) -> tuple[Path, bool]:
+        """Where to read the run at `path`, whose states are in `store`, and whether to refresh."""
+        return path, False
+
     def refresh(self, folder: Path, depth: float = 0) -> None:
         """Makes a folder show what lasts in it: its states, and `depth` levels of other folders."""
 
@@ -59,7 +63,9 @@ mirrors: dict[Path, Storage] = {}
 
 
 def storage_of(path: Path) -> Storage:
-    return next((each for folder, each in mirrors.items() if path.is_relative_to(folder)), LOCAL)
+    return next(
+        (each for folder, each in list(mirrors.items()) if path.is_relative_to(folder)), LOCAL
+    )
 
 
 def fetch(*paths: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kerasx._fit._clock import Clock
 from kerasx._messages import warn
 from kerasx.checkpoints._checkpoint import CheckpointError
-from kerasx.checkpoints._storage import _commit, _format
+from kerasx.checkpoints._storage import _commit, _format, _pieces
 from kerasx.checkpoints._storage._format import DamagedError, State
 from kerasx.checkpoints._storage._lock import Lock
 
@@ -115,6 +115,10 @@ class Store:
         for path in self.states():
             if path.name not in kept:
                 _commit.remove(path)
+        for pool in filter(Path.is_dir, (self.folder / name for name in _pieces.POOLS)):
+            states = readable_states(self.states())
+            if all(each.content.get("pool") != pool.name for each in states):
+                _commit.remove(pool)
 
 
 def sound_states(paths: Iterable[Path]) -> Iterator[State]:

@@ -34,9 +34,10 @@ class Writer:
                 self._failure = failure
 
         # Not a daemon: a process that exits finishes the write first.
-        self._thread = threading.Thread(target=run, name="kerasx-checkpoint")
-        self._thread.start()
-        return self._thread
+        thread = threading.Thread(target=run, name="kerasx-checkpoint")
+        thread.start()
+        self._thread = thread
+        return thread
 
     def wait(self) -> None:
         self._join()

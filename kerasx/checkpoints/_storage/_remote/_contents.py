@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import threading
 from pathlib import PurePosixPath as Key
 
 from kerasx.checkpoints._storage import _store
@@ -13,17 +14,20 @@ THREADS = 8
 
 @dataclasses.dataclass
 class Contents:
-    """Attributes:
-    stamps: The objects.
-    objects: For each file of the mirror, its object.
-    pools: For each state, the pool that has its pieces.
-    suspects: Objects in pools that a damaged state had, which no new state may rely on.
+    """Whoever changes it holds its lock.
+
+    Attributes:
+        stamps: The objects.
+        objects: For each file of the mirror, its object.
+        pools: For each state, the pool that has its pieces.
+        suspects: Objects in pools that a damaged state had, which no new state may rely on.
     """
 
     stamps: dict[Key, Stamp] = dataclasses.field(default_factory=dict)
     objects: dict[Key, Key] = dataclasses.field(default_factory=dict)
     pools: dict[Key, str] = dataclasses.field(default_factory=dict)
     suspects: set[Key] = dataclasses.field(default_factory=set)
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def states_in(self, store: Key) -> list[Key]:
         """Oldest first."""
@@ -36,13 +40,13 @@ class Contents:
 
     def unused_in(self, store: Key) -> list[Key]:
         """The store's objects that no file stands for: outdated, or from a broken upload."""
-        bundles = filter(None, map(_layout.bundle_of, self.objects))
-        used = {*self.objects.values(), *map(_layout.last_of, bundles)}
-        return [key for key in self.stamps.keys() - used if _layout.store_of(key) == store]
+        unused = self.stamps.keys() - set(self.objects.values())
+        own = (key for key in unused if _layout.store_of(key) == store)
+        return sorted(own, key=lambda key: key.name == _layout.MARKER)
 
 
 def list_tree(bucket: Bucket, top: Key, depth: float) -> dict[Key, Stamp | None]:
-    """All that `is_listed` says. Folders that it doesn't go into have no stamp."""
+    """Lists all that `is_listed` says. Folders that it doesn't go into have no stamp."""
     found: dict[Key, Stamp | None] = {}
     folders = [top]
     with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:

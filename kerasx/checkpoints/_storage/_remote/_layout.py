@@ -1,16 +1,17 @@
 """The keys of a run's objects. They are its files' paths, with two exceptions.
 
 A bucket has no links, so the states' pieces lie in two pools beside them. It has no renames either,
-so a folder exists only once its last object does: a state's JSON, or a marker for kept files.
+so a state exists only once its JSON does, and a folder of kept files has a marker while it changes.
 """
 
 import re
+from collections.abc import Container
 from pathlib import PurePosixPath as Key
 
 from kerasx.checkpoints._storage import _commit, _format, _kept_files, _pieces, _store
+from kerasx.checkpoints._storage._pieces import POOLS
 
-POOLS = (f"{_pieces.FOLDER}-a", f"{_pieces.FOLDER}-b")
-_MARKER = "kerasx.whole"
+MARKER = "kerasx.partial"
 
 
 def is_own_folder(name: str) -> bool:
@@ -30,8 +31,14 @@ def is_kept(bundle: Key) -> bool:
     return bundle.parent.name == _kept_files.FOLDER
 
 
-def last_of(bundle: Key) -> Key:
-    return bundle / (_MARKER if is_kept(bundle) else _format.DOCUMENT)
+def is_whole(bundle: Key, objects: Container[Key]) -> bool:
+    if is_kept(bundle):
+        return bundle / MARKER not in objects
+    return bundle / _format.DOCUMENT in objects
+
+
+def is_set_aside(name: str) -> bool:
+    return name.endswith(_store.DAMAGED) and _store.is_state_name(name.removesuffix(_store.DAMAGED))
 
 
 def store_of(key: Key) -> Key | None:

@@ -34,7 +34,7 @@ class ChangedError(CheckpointError):
 
 
 class Mirror(Storage):
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(self, bucket: Bucket, is_aside: bool) -> None:
         bucket.check_driver()
         scratch = _scratch.new_folder()
         self.bucket, self.folder, self._outbox = bucket, scratch / "files", scratch / "outbox"
@@ -43,16 +43,18 @@ class Mirror(Storage):
         self._contents = Contents()
         self._uploader = Uploader(bucket, self._contents)
         self._claims: list[Claim] = []
+        self._claims_made, self._is_aside = 0, is_aside
         # The files as they were when they were last published, or taken from the bucket.
         self._seen: dict[Key, Identity] = {}
         self._lock = threading.RLock()
 
     @classmethod
-    def of(cls, bucket: Bucket) -> "Mirror":
-        for each in _seam.mirrors.values():
-            if isinstance(each, cls) and each.bucket == bucket:
+    def of(cls, bucket: Bucket, is_aside: bool = False) -> "Mirror":
+        """A second one, aside, serves readers while the first is being written to."""
+        for each in list(_seam.mirrors.values()):
+            if isinstance(each, cls) and (each.bucket, each._is_aside) == (bucket, is_aside):
                 return each
-        mirror = cls(bucket)
+        mirror = cls(bucket, is_aside)
         _seam.mirrors[mirror.folder] = mirror
         _messages.urls[str(mirror.folder)] = str(bucket.url())
         return mirror
@@ -62,14 +64,23 @@ class Mirror(Storage):
 
     # Reading
 
+    def for_reading(self, path: Path, store: Path) -> tuple[Path, bool]:
+        claims, key = list(self._claims), self._key(path)
+        if self._is_claimed(self._key(store)) or any(key == each.root for each in claims):
+            return path, False
+        return Mirror.of(self.bucket, is_aside=True).folder / key if claims else path, True
+
     def refresh(self, folder: Path, depth: float = 0) -> None:
         if self._is_claimed(top := self._key(folder)):
             return
+        claims_made = self._claims_made
         self.wait()
         if not (listing := _contents.list_tree(self.bucket, top, depth)):
             self.bucket.check_exists()
         stamps = {key: stamp for key, stamp in listing.items() if stamp}
-        with self._lock:
+        with self._contents.lock, self._lock:
+            if claims_made != self._claims_made:  # Another thread has begun to write.
+                raise self._changed(top)
             self._show(stamps, lambda key: is_listed(key, top, depth))
         for key in listing.keys() - stamps:
             (self.folder / key).mkdir(parents=True, exist_ok=True)
@@ -89,14 +100,11 @@ class Mirror(Storage):
         bundles = {key: _layout.bundle_of(key) for key in stamps}
         states = [n for key, n in bundles.items() if n and key == n / _format.DOCUMENT]
         for key, bundle in bundles.items():
-            if bundle and _layout.last_of(bundle) in stamps:
-                is_file = not (_layout.is_kept(bundle) and key == _layout.last_of(bundle))
-            else:
-                is_file = not (_layout.store_of(key) or _layout.is_local_only(key.name))
-            if is_file:
+            is_plain = not (_layout.store_of(key) or _layout.is_local_only(key.name))
+            if is_plain or (bundle and _layout.is_whole(bundle, stamps)):
                 self._place(key, key, cached)
-        documents = (key for key in stamps if key.name == _store.ORIGIN)
-        self.fetch(*(self.folder / key for key in (*documents, *map(_layout.last_of, states))))
+        origins = (key for key in stamps if key.name == _store.ORIGIN)
+        self.fetch(*(self.folder / n for n in (*origins, *(s / _format.DOCUMENT for s in states))))
         for state in states:
             self._place_pieces(state, cached)
         for key in list(filter(is_covered, self._files([Key()]))):
@@ -148,7 +156,9 @@ class Mirror(Storage):
                 raise self._changed(key)
         claim = Claim(key, self._key(root), limits, uuid.uuid4().hex.encode())
         self.bucket.write(text_of(claim.lock), claim.token)
-        self._claims.append(claim)
+        with self._lock:
+            self._claims.append(claim)
+            self._claims_made += 1
         return lambda: self._claims.remove(claim)
 
     def publish(self) -> None:
@@ -213,7 +223,7 @@ class Mirror(Storage):
 
     def _walk(self, top: Path) -> Iterator[Path]:
         for folder, inner, names in os.walk(top):
-            for name in [name for name in inner if name.endswith(_store.DAMAGED)]:
+            for name in list(filter(_layout.is_set_aside, inner)):
                 # It is deleted from the bucket, and any of the store's pieces may be the cause.
                 store = self._key(Path(folder))
                 stamps = list(self._contents.stamps)

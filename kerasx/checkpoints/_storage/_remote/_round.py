@@ -41,7 +41,8 @@ class Round:
     contents: Contents
     changes: dict[Key, Change]
     claims: Iterable[Claim]
-    # The newest and the best states of the round that are not in the bucket yet.
+    is_urgent: bool = False  # Whether the process is about to end.
+    # The files, and the newest and the best states, that are not in the bucket yet.
     unsent: list[Key] = dataclasses.field(default_factory=list)
 
     def steps(self, is_behind: Callable[[], bool]) -> Iterator[Step]:
@@ -55,16 +56,20 @@ class Round:
         origins = [key for key in files if key.name == _store.ORIGIN]
         # A tuner's JSON files say what is finished, and so follow what they speak of.
         records = [key for key in files if key.suffix == ".json" and key not in origins]
-        self.unsent = self._needed(states)
-        spare = [each for each in states if each not in self.unsent]
+        others = [key for key in files if key.suffix != ".json"]
+        needed = self._needed(states)
+        spare = [each for each in states if each not in needed]
+        late = self._old_files(others, needed) if self.is_urgent else []
+        self.unsent = [*others, *needed]
 
         yield from self._sending(origins)
         for folder in kept:
             yield functools.partial(self._send_kept, folder, bundles[folder])
-        yield from self._sending(key for key in files if key.suffix != ".json")
-        for state in list(self.unsent):
+        yield from self._sending(key for key in others if key not in late)
+        for state in needed:
             yield functools.partial(self._send_state, state, bundles[state])
             self.unsent.remove(state)
+        yield from self._sending(late)
         yield from self._sending(sorted(records, key=lambda key: -len(key.parts)))
         while spare and not is_behind():
             yield functools.partial(self._send_state, state := spare.pop(), bundles[state])
@@ -91,22 +96,39 @@ class Round:
             needed |= {state, *(store / name for name in named if name)}
         return [each for each in states if each in needed]
 
+    def _old_files(self, files: list[Key], states: list[Key]) -> list[Key]:
+        """The Keras files of past epochs, newest first. A restart can do without them."""
+        records = (n for each in states for n in self._content_of(each).get("series", {}).values())
+        bests = {each["best_file"] for each in records if each["best_file"]}
+        times = {
+            key: link.stat().st_mtime_ns
+            for key in files
+            if isinstance(link := self.changes[key], Path) and key not in self.contents.objects
+            if any(
+                key.is_relative_to(n.root) and not key.is_relative_to(n.folder) for n in self.claims
+            )
+            if not any(f"/{key}".endswith(f"/{best}") for best in bests)
+        }
+        return sorted(times, key=times.__getitem__, reverse=True)[1:]
+
     def _sending(self, files: Iterable[Key]) -> Iterator[Step]:
         return (functools.partial(self._send_file, key) for key in files)
 
     def _send_file(self, file: Key) -> None:
         self._write(file, file)
         self._note_sent({file: file})
+        if file in self.unsent:
+            self.unsent.remove(file)
 
     def _send_kept(self, folder: Key, files: list[Key]) -> None:
+        self._mark_partial(folder)
         for file in files:
             self._write(file, file)
-        marker = _layout.last_of(folder)
-        self.contents.stamps[marker] = self.bucket.write(text_of(marker), b"\n")
+        self._remove(folder / _layout.MARKER)
         self._note_sent({file: file for file in files})
 
     def _send_state(self, state: Key, files: list[Key]) -> None:
-        contents, document = self.contents, _layout.last_of(state)
+        contents, document = self.contents, state / _format.DOCUMENT
         if state in contents.pools:  # It is another state of the same name.
             self._remove(document)
             self._forget(key for key in contents.objects if key.is_relative_to(state))
@@ -132,8 +154,12 @@ class Round:
         doomed = {key: bundle for key, bundle in doomed.items() if [bundle] not in spared}
         remaining = set(map(_layout.bundle_of, contents.objects.keys() - doomed))
         for key, bundle in doomed.items():
-            if bundle is None or bundle not in remaining:
-                self._remove(_layout.last_of(bundle) if bundle else key)
+            if bundle is None:
+                self._remove(key)
+            elif bundle not in remaining and not _layout.is_kept(bundle):
+                self._remove(bundle / _format.DOCUMENT)
+            elif bundle not in remaining and key in contents.stamps:
+                self._mark_partial(bundle)
         self._forget(doomed)
         for store in stores | set(filter(None, map(_layout.store_of, doomed))):
             for key in contents.unused_in(store):
@@ -141,8 +167,12 @@ class Round:
         for key in doomed:
             del self.changes[key]
 
+    def _mark_partial(self, folder: Key) -> None:
+        if (marker := folder / _layout.MARKER) not in self.contents.stamps:
+            self.contents.stamps[marker] = self.bucket.write(text_of(marker), b"\n")
+
     def _content_of(self, state: Key) -> dict:
-        link = self.changes[_layout.last_of(state)]
+        link = self.changes[state / _format.DOCUMENT]
         assert isinstance(link, Path)
         return _format.read_document(link)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath as Key
 
 from kerasx._messages import warn
+from kerasx.checkpoints._storage import _store
 from kerasx.checkpoints._storage._remote._bucket import Bucket, BucketError
 from kerasx.checkpoints._storage._remote._contents import Contents
 from kerasx.checkpoints._storage._remote._round import Change, Claim, Round, Step, discard
@@ -54,14 +55,20 @@ class Uploader:
             self._is_urgent.set()
             deadline = min(each.limits.deadline for each in self._claims)
             if time.monotonic() > stopped + deadline:
-                if self._waiting or self._round.unsent:
-                    warn(
-                        f"The last checkpoint did not reach {self._bucket.url()} within the "
-                        f"`upload_deadline` of {deadline:g} seconds. A restart goes on from an "
-                        "earlier one."
-                    )
+                self._warn_of_unsent(deadline)
                 return
         self.report()
+
+    def _warn_of_unsent(self, deadline: float) -> None:
+        unsent, limit = list(self._round.unsent), f"the `upload_deadline` of {deadline:g} seconds"
+        if self._waiting or any(_store.is_state_name(key.name) for key in unsent):
+            warn(
+                f"The last checkpoint did not reach {self._bucket.url()} within {limit}. A restart "
+                "goes on from an earlier one."
+            )
+        elif unsent:
+            names = ", ".join(key.name for key in unsent)
+            warn(f"The last checkpoint is uploaded, but {limit} has left out {names}.")
 
     def report(self) -> None:
         while self._warnings:
@@ -80,8 +87,7 @@ class Uploader:
         while self._begin_round():
             try:
                 for step in self._round.steps(lambda: bool(self._waiting)):
-                    # There may be time for only one state, and a newer one is waiting.
-                    if (self._waiting and self._is_urgent.is_set()) or not self._take(step):
+                    if self._is_outdated() or not self._take(step):
                         break
             except Exception as failure:
                 self._failure = failure
@@ -94,8 +100,14 @@ class Uploader:
                 self._is_urgent.clear()
                 self._is_idle.set()
                 return False
-            self._round = Round(self._bucket, self._contents, changes, self._claims)
+            self._round = Round(
+                self._bucket, self._contents, changes, self._claims, self._is_urgent.is_set()
+            )
             return True
+
+    def _is_outdated(self) -> bool:
+        """Before the process ends there may be time for only one state, which must be the last."""
+        return self._is_urgent.is_set() and bool(self._waiting or not self._round.is_urgent)
 
     def _take(self, step: Step) -> bool:
         """Tries until it works. Returns False if a newer round should go first."""
@@ -104,7 +116,8 @@ class Uploader:
         while True:
             try:
                 self._round.check_claims()
-                step()
+                with self._contents.lock:
+                    step()
                 return True
             except BucketError as error:
                 if outage is None:
@@ -119,7 +132,7 @@ class Uploader:
                         "checkpoints that were uploaded before are whole."
                     ) from None
             if self._is_urgent.wait(min(pause, limit)):
-                if self._waiting:
+                if self._is_outdated():
                     return False
                 time.sleep(_FIRST_PAUSE)
             pause = min(2 * pause, _LONGEST_PAUSE)
