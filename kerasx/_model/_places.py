@@ -37,8 +37,7 @@ def variable_places(layers: Mapping[str, keras.Layer]) -> dict[str, keras.Variab
     """The weights and seed generators of `layers`, each once."""
     places: dict[int, tuple[str, keras.Variable]] = {}
     for place, layer in layers.items():
-        labelled = ((_variable_label(layer, each), each) for each in _keras.own_variables(layer))
-        for label, variable in numbered(labelled).items():
+        for label, variable in numbered(_labelled_variables(layer)).items():
             places.setdefault(id(variable), (join(place, label), variable))
     return dict(places.values())
 
@@ -108,10 +107,14 @@ def children(layer: keras.Layer) -> dict[str, keras.Layer]:
     return dict(sorted(labelled.items())) if held else labelled
 
 
-def _variable_label(layer: keras.Layer, variable: keras.Variable) -> str:
-    if _without_counter(variable.name) == "variable":
-        return _labels(layer, keras.Variable).get(id(variable), "variable")
-    return variable.name.removeprefix(f"{layer.name}_")
+def _labelled_variables(layer: keras.Layer) -> Iterator[tuple[str, keras.Variable]]:
+    held: dict[int, str] | None = None  # It is looked for once, and only if a name is missing.
+    for variable in _keras.own_variables(layer):
+        if _without_counter(variable.name) == "variable":
+            held = _labels(layer, keras.Variable) if held is None else held
+            yield held.get(id(variable), "variable"), variable
+        else:
+            yield variable.name.removeprefix(f"{layer.name}_"), variable
 
 
 def _without_counter(name: str) -> str:
