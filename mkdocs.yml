@@ -42,6 +42,7 @@ nav:
       - custom-steps.md
       - combine-losses.md
       - freezing.md
+      - fine-tuning.md
       - cycles.md
       - metric-learning.md
       - tensorboard.md

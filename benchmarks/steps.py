@@ -1,4 +1,4 @@
-"""A step of Supervised and of Combined, beside stock `fit`. Pick a backend with KERAS_BACKEND."""
+"""A step of Supervised, Combined and rates by layer, beside stock `fit`. Set KERAS_BACKEND."""
 
 import functools
 
@@ -24,13 +24,16 @@ def main() -> None:
         "stock": (small_cnn(), "categorical_crossentropy"),
         "Combined": (small_cnn(), combined),
         "by hand": (small_cnn(), by_hand),
+        "a rate for each layer": (small_cnn(), "categorical_crossentropy"),
     }
     for model, loss in setups.values():
         model.compile("adam", loss)
+    kerasx.decay_rates(setups["a rate for each layer"][0], keras.layers.Conv2D, 0.5)
     contenders = {n: functools.partial(epoch_time, m, x, y) for n, (m, _) in setups.items()}
     results = in_turns(contenders, 41)
     report("20 steps", results, "Supervised", "stock")
     report("20 steps", results, "Combined", "by hand")
+    report("20 steps", results, "a rate for each layer", "stock")
 
 
 if __name__ == "__main__":

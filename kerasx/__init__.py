@@ -8,6 +8,7 @@ from kerasx import callbacks, checkpoints, data, distribute, losses, metrics, mo
 from kerasx._messages import KerasxWarning
 from kerasx.cycles import fit_cycles
 from kerasx.freezing import FreezeReport, freeze, unfreeze
+from kerasx.rates import RateReport, RateSweep, decay_rates, find_learning_rate, scale_rates
 
 if TYPE_CHECKING:
     from kerasx import tuning
@@ -17,15 +18,20 @@ __version__ = "0.1.0"
 __all__ = [
     "FreezeReport",
     "KerasxWarning",
+    "RateReport",
+    "RateSweep",
     "callbacks",
     "checkpoints",
     "data",
+    "decay_rates",
     "distribute",
+    "find_learning_rate",
     "fit_cycles",
     "freeze",
     "losses",
     "metrics",
     "models",
+    "scale_rates",
     "summary",
     "tuning",
     "unfreeze",

@@ -94,6 +94,17 @@ def test_glyph_triplets():
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+def test_fine_tuning():
+    kill_and_resume("fine_tuning")
+    states = {each.name: latest(each) for each in Path("my {runs}").glob("*-0")}
+    assert len(states) == 3 and all(each.logs["val_accuracy"] > 0.3 for each in states.values())
+    saved = {n: _format.State.open(each.path).content["model"] for n, each in states.items()}
+    assert [len(saved[n]["trainable_variables"]) for n in sorted(saved)] == [12, 2, 12]
+    assert min(saved["in_stages-0"]["updates"]["factors"].values()) == pytest.approx(0.4**5)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tune():
     assert in_process(run, "tune") == 0
     assert Path("printed").read_text("utf-8").count("Score: 0.") == 2

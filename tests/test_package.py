@@ -19,6 +19,7 @@ LAYERS = [
     "models",
     "checkpoints",
     "summary",
+    "rates",
     "freezing",
     "losses",
     "metrics",

@@ -26,6 +26,7 @@ try:
         Execution,
         is_endless,
         map_parts,
+        numpy_batches,
         split_for_validation,
     )
     from kerasx._keras._layers import (
@@ -88,10 +89,19 @@ try:
         is_fully_built,
         jax_batches_in,
         keep_assignments,
+        keep_loss_unbuilt,
         record_layouts,
         replacing_step,
         sync_state,
         wrapping_steps,
+    )
+    from kerasx._keras._updates import (
+        Updates,
+        first_steps,
+        rate_factor,
+        set_first_steps,
+        set_rate_factor,
+        with_schedule,
     )
     from kerasx._keras._versions import RELEASE, narrowed
 except (ImportError, AttributeError) as error:

@@ -35,6 +35,10 @@ def is_endless(x: Any, y: Any, sample_weight: Any) -> bool:
     return hasattr(x, "cardinality") and int(x.cardinality()) == -1
 
 
+def numpy_batches(dataset: Any) -> Iterator[Any]:
+    return iter(data_adapters.get_data_adapter(dataset).get_numpy_iterator())
+
+
 def map_parts(function: Callable[[Any], Any], batch: Any) -> Any:
     """Maps the arrays of a batch. A part that is None stays None."""
     return keras.tree.map_structure(lambda part: None if part is None else function(part), batch)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras.src.trainers.data_adapters import data_adapter_utils
 
-from kerasx._keras._checks import checked, shadow
+from kerasx._keras._checks import Undo, checked, shadow
 from kerasx._keras._versions import JAX_STACKS_BATCHES, TORCH_FINDS_STEP_LATE, renamed
 
 
@@ -29,6 +29,18 @@ def keep_assignments(model: keras.Model) -> None:
 def is_fully_built(model: keras.Model) -> bool:
     parts = [*model._flatten_layers(), model._compile_metrics, model._compile_loss, model.optimizer]
     return all(part.built for part in parts if part is not None)
+
+
+@checked
+def keep_loss_unbuilt(model: keras.Model) -> Undo:
+    """Lends the model a twin of its loss. The first `fit` looks at the data to build the loss.
+
+    That look moves the shuffle and PyTorch's generator on, so a later first `fit` must take it too.
+    """
+    if (loss := model._compile_loss) is None or loss.built:
+        return lambda: None
+    twin = type(loss)(loss._user_loss, loss._user_loss_weights, output_names=loss.output_names)
+    return shadow(model, "_compile_loss", twin)
 
 
 @checked

@@ -23,10 +23,13 @@ def build(
     variables = _places.variable_places(_places.layer_places(model))
     before = _places.optimizer_variable_places(optimizer, variables)
     was_built = optimizer.built
+    known = [set(map(id, _keras.optimized_variables(each))) for each in leaves(optimizer)]
     if was_built:
         _keras.unbuild_optimizer(optimizer)
     with strategy_scope(model):
         optimizer.build(list(targets))
+    for leaf, earlier in zip(leaves(optimizer), known, strict=True) if was_built else ():
+        _count_from_now(leaf, earlier)
     for place, variable in _places.optimizer_variable_places(optimizer, variables).items():
         if before.get(place, variable) is not variable:
             variable.assign(before[place])
@@ -35,6 +38,17 @@ def build(
             source = re.sub(r"^(inner_\d+/)+|/average$", "", place)
             variable.assign(keras.ops.copy(variables[source].value))
     return True
+
+
+def _count_from_now(optimizer: keras.Optimizer, earlier: set[int]) -> None:
+    """A new variable's moments are zero, and bias correction must know how young they are."""
+    now, firsts = (
+        int(keras.ops.convert_to_numpy(optimizer.iterations)),
+        _keras.first_steps(optimizer),
+    )
+    ids = map(id, _keras.optimized_variables(optimizer))
+    steps = {each: firsts.get(each, 0) if each in earlier else now for each in ids}
+    _keras.set_first_steps(optimizer, {each: step for each, step in steps.items() if step})
 
 
 def learning_rates(model: keras.Model) -> list[keras.Variable]:

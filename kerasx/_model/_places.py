@@ -85,6 +85,15 @@ def network_of(model: keras.Layer) -> keras.Layer:
     return getattr(model, getattr(model, "wrapped_place", ""), model)
 
 
+def is_singled_out(variable: keras.Variable) -> bool:
+    """Whether kerasx, and not the script, has frozen it within a layer that trains."""
+    return getattr(variable, "_kerasx_is_singled_out", False) and not variable.trainable
+
+
+def set_singled_out(variable: keras.Variable, is_so: bool) -> None:
+    variable._kerasx_is_singled_out = is_so
+
+
 def join(place: str, label: str) -> str:
     return f"{place}/{label}" if place else label
 

@@ -1,6 +1,5 @@
 """Evaluation by steps rather than by epochs."""
 
-import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from kerasx import _keras
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._hooks import Logs
 from kerasx._messages import check_choice, check_int
-from kerasx._model import _generators, _places
+from kerasx._model._undisturbed import undisturbed
 from kerasx.callbacks.tensorboard import TensorBoard
 from kerasx.checkpoints._storage import _codec
 from kerasx.data._feed import Feed
@@ -132,7 +131,7 @@ class EvaluateEvery(FitCallback):
         if isinstance(x, Feed):
             x.go_to(0)  # The same batches each time, after a restart too.
         relay = _ToBoards(fit.find(TensorBoard), "" if self.prefix == "val_" else self.prefix)
-        with _undisturbed(fit.model):
+        with undisturbed(fit.model):
             logs = fit.model.evaluate(
                 x,
                 y,
@@ -176,28 +175,3 @@ class _ToBoards(keras.callbacks.Callback):
     def on_test_end(self, logs: Logs | None = None) -> None:
         for board in self._boards:
             board.on_test_end(logs)
-
-
-@contextlib.contextmanager
-def _undisturbed(model: keras.Model) -> Iterator[None]:
-    """Puts back all that an evaluation may change."""
-    _keras.sync_state(model)
-    layers = _places.layer_places(model).values()
-    changeable = [*model.metrics_variables, *(v for layer in layers for v in _running_state(layer))]
-    values = [keras.ops.copy(variable.value) for variable in changeable]
-    generators = _generators.capture()
-    yield
-    model.reset_metrics()  # For those that the evaluation has built.
-    for variable, value in zip(changeable, values, strict=True):
-        variable.assign(value)
-    _generators.restore(generators)
-    if keras.backend.backend() == "torch":
-        model.train()
-
-
-def _running_state(layer: keras.Layer) -> list[keras.Variable]:
-    """Statistics, seeds and the like. Frozen and quantized weights are large, and don't change."""
-    weights = set(map(id, _keras.own_trainable_weights(layer)))
-    quantized = ("int8", "uint8") if layer.quantization_mode else ()
-    others = (each for each in _keras.own_variables(layer) if id(each) not in weights)
-    return [each for each in others if each.dtype not in quantized]

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import keras
+
+from kerasx import _keras
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._hooks import Logs
 from kerasx._messages import check_int, warn
 from kerasx.freezing import _changes, _patterns, _trainability
-from kerasx.freezing._patterns import Patterns
+from kerasx.freezing._patterns import Match, Patterns
 
 
 class FreezeSchedule(FitCallback):
@@ -18,17 +21,27 @@ class FreezeSchedule(FitCallback):
         >>> network = keras.Sequential([keras.Input((4,)), *layers])
         >>> network.compile("adam", "mse")
         >>> stages = kerasx.callbacks.FreezeSchedule({0: ["body"], 1: []})
-        >>> network.fit(x, y, epochs=2, callbacks=[stages], verbose=0).epoch
-        [0, 1]
+        >>> _ = network.fit(x, y, epochs=2, callbacks=[stages], verbose=0)
+        Epoch 1: 'body' is frozen. 3 of 13 parameters train.
+        Epoch 2: no pattern is frozen. 13 of 13 parameters train.
 
     Args:
         stages: For an epoch, counted from 0, the patterns of what is frozen from its start on, as
             in `kerasx.freeze`. What only other stages name trains then. Layers that no stage
             names stay as they are, and so does the whole model until the first stage.
         batch_norm: Whether frozen batch normalization trains again when a stage doesn't name it.
+        exclude: Patterns of what no stage changes.
+        verbose: 0 to print no line at each stage.
     """
 
-    def __init__(self, stages: Mapping[int, Patterns], *, batch_norm: bool = False) -> None:
+    def __init__(
+        self,
+        stages: Mapping[int, Patterns],
+        *,
+        batch_norm: bool = False,
+        exclude: Patterns = (),
+        verbose: int = 1,
+    ) -> None:
         super().__init__()
         if not isinstance(stages, Mapping) or not stages:
             raise ValueError(f"`stages` must map epochs to patterns. Received: stages={stages!r}")
@@ -37,7 +50,8 @@ class FreezeSchedule(FitCallback):
             for epoch, patterns in stages.items()
         }
         self.stages = dict(sorted(checked.items()))
-        self.batch_norm = batch_norm
+        self.batch_norm, self.verbose = batch_norm, verbose
+        self.exclude = _patterns.as_list("exclude", exclude)
         self._stage = -1  # The epoch of the last one entered.
 
     def state_dict(self) -> dict[str, Any]:
@@ -45,7 +59,10 @@ class FreezeSchedule(FitCallback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stage = state["stage"]
-        if state["patterns"] != self._texts(self._stage):
+        # A layer's automatic name differs from one model to the next.
+        given = self.stages.get(self._stage, ())
+        has_objects = any(isinstance(each, keras.Layer | keras.Variable) for each in given)
+        if state["patterns"] != self._texts(self._stage) and not has_objects:
             warn(
                 f"The run is in the stage of epoch {self._stage}, which froze {state['patterns']}. "
                 "The script's differs, and the saved set holds until the next stage."
@@ -63,25 +80,35 @@ class FreezeSchedule(FitCallback):
         model = self._fit.model
         # Matched again, for the layers that building has added since.
         layers, before = _patterns.layer_paths(model), _changes.flags(model)
-        frozen = self._match(layers)
-        named = set().union(*frozen.values())
+        frozen, excluded = self._match(layers)
+        named = Match.union(frozen.values())
         with _changes.followed(model):
             for start in due:
-                kept = set() if self.batch_norm else _trainability.frozen_batch_norms(layers)
-                _trainability.set_trainable(model, named - frozen[start] - kept, True)
-                _trainability.set_trainable(model, frozen[start], False)
+                kept = Match() if self.batch_norm else _trainability.frozen_batch_norms(layers)
+                spared = Match.union([frozen[start], kept, excluded])
+                _trainability.set_trainable(model, named, spared, True)
+                _trainability.set_trainable(model, frozen[start], excluded, False)
         self._stage = due[-1]
+        if self.verbose:
+            self._announce(epoch)
         if self._stage == epoch > 0 and _changes.flags(model) == before:
-            self._warn_of_unnamed(layers, named | kept)
+            self._warn_of_unnamed(layers, Match.union([named, kept, excluded]).layer_ids())
 
-    def _match(self, layers: _patterns.Layers) -> dict[int, set[int]]:
-        """The `id` of each layer that a stage freezes, by the stage's epoch."""
-        return {
-            epoch: _trainability.ids_in(
-                _patterns.matches(f"stages[{epoch}]", patterns, layers).values()
-            )
-            for epoch, patterns in self.stages.items()
-        }
+    def _match(self, layers: _patterns.Layers) -> tuple[dict[int, Match], Match]:
+        """What each stage freezes, by its epoch, and what is excluded."""
+
+        def match(name: str, patterns: Patterns) -> Match:
+            return Match.union(_patterns.matches(name, patterns, layers).values())
+
+        frozen = {epoch: match(f"stages[{epoch}]", each) for epoch, each in self.stages.items()}
+        return frozen, match("exclude", self.exclude)
+
+    def _announce(self, epoch: int) -> None:
+        model, texts = self._fit.model, [f"'{each}'" for each in self._texts(self._stage) or ()]
+        what = f"{', '.join(texts) or 'no pattern'} {'are' if len(texts) > 1 else 'is'} frozen"
+        trained, total = map(_trainability.size_of, (model.trainable_weights, model.weights))
+        counts = f" {trained:,} of {total:,} parameters train." if total else ""
+        _keras.print_message(f"Epoch {epoch + 1}: {what}.{counts}")
 
     def _warn_of_unnamed(self, layers: _patterns.Layers, named: set[int]) -> None:
         unnamed = (path for path, each in layers.items() if id(each) not in named)

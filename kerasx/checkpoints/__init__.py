@@ -1,5 +1,6 @@
 """Finds and restores what `kerasx.callbacks.ModelCheckpoint` saved."""
 
+from kerasx.checkpoints._average import average
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._discovery import best, current_epoch, latest, list_checkpoints
 from kerasx.checkpoints._foreign._tf2.loading import LoadReport, load_tf_weights
@@ -9,6 +10,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "LoadReport",
+    "average",
     "best",
     "current_epoch",
     "latest",

@@ -39,6 +39,7 @@ class Checkpoint:
             In a bucket, it is a URL as text.
         batch: Completed batches of the epoch under way; 0 between epochs.
         metadata: The callback's `metadata`.
+        skipped: After `restore(..., skip_mismatch=True)`, what was left out and why.
     """
 
     epoch: int
@@ -47,6 +48,7 @@ class Checkpoint:
     path: Path
     batch: int = 0
     metadata: Any = None
+    skipped: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
 
 class CheckpointList(list[Checkpoint]):

@@ -1,17 +1,19 @@
 """Restores a model outside `fit`."""
 
+import dataclasses
 import os
 from pathlib import Path
 
 import keras
 
+from kerasx import _keras
 from kerasx._fit._clock import clock_of
 from kerasx._messages import warn
 from kerasx._model._places import network_of
 from kerasx.checkpoints import _discovery, _foreign, _reading
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import PathLike
-from kerasx.checkpoints._state import _model_state
+from kerasx.checkpoints._state import _mismatch, _model_state
 from kerasx.checkpoints._storage._format import State
 from kerasx.checkpoints._storage._urls import Options
 
@@ -21,6 +23,7 @@ def restore(
     path_or_checkpoint: PathLike | Checkpoint,
     *,
     weights_only: bool = False,
+    skip_mismatch: bool = False,
     storage_options: Options = None,
 ) -> Checkpoint:
     """Loads a checkpoint into a model: all of it, or nothing and an error.
@@ -39,6 +42,8 @@ def restore(
             a file of Keras's own callback, or of TensorFlow 2.
         path_or_checkpoint: A checkpoint, or a path as `latest` takes it.
         weights_only: Whether to leave the optimizer and the frozen set alone, as for a new run.
+        skip_mismatch: Whether to load the layers that fit and leave the rest, as for a new head or
+            LoRA. It prints what it has left out, and implies `weights_only`.
         storage_options: For a URL, the arguments of its fsspec driver.
 
     Returns:
@@ -55,7 +60,7 @@ def restore(
     found = _reading.read(_find, path, storage_options, may_be_file=True)
     if found is None:
         raise CheckpointError(f"There is no checkpoint at {os.fspath(path)!r}.")
-    training = not weights_only and getattr(model, "optimizer", None) is not None
+    training = not (weights_only or skip_mismatch) and getattr(model, "optimizer", None) is not None
     if isinstance(found, State):
         saved, arrays = found.content["model"], found.read_arrays()
         network = network_of(model)
@@ -64,13 +69,27 @@ def restore(
             saved, arrays = _model_state.unwrapped(saved, arrays)
         elif not saved.get("wrapped_place") and network is not model:
             model, training = network, False
+        if skip_mismatch:
+            return _with_report(
+                found.describe(), _model_state.restore_fitting(model, saved, arrays)
+            )
         _model_state.restore(model, saved, arrays, training)
         if training:
             clock_of(model).move_to(found.clock)
         return _reading.for_users(found.describe())
+    if skip_mismatch:
+        return _with_report(found, _foreign.load_fitting(model, found.path))
     if not _foreign.load(model, found.path, training) and training:
         warn(f"{found.path} has no state for this optimizer. Only the weights were restored.")
     return given or _reading.for_users(found)
+
+
+def _with_report(checkpoint: Checkpoint, skipped: list[str]) -> Checkpoint:
+    checkpoint = _reading.for_users(dataclasses.replace(checkpoint, skipped=tuple(skipped)))
+    if skipped:
+        listed = _mismatch.some([f"- {each}" for each in skipped], "\n")
+        _keras.print_message(f"Left out in loading {checkpoint.path}:\n{listed}")
+    return checkpoint
 
 
 def _find(path: str) -> State | Checkpoint | None:

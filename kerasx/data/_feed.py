@@ -99,9 +99,9 @@ class Feed(keras.utils.PyDataset, Served):
         """The length of an epoch that Keras is told. It must be the same after a restart."""
         return self.pass_length(0) or None
 
-    def go_to(self, passes: int) -> None:
+    def go_to(self, passes: int, batch: int = 0) -> None:
         self.stop_reading()
-        self._position = Position(passes)
+        self._position = Position(passes, batch)
 
     def stop_reading(self) -> None:
         if self.reading and (self.reading.taken or self.reading.has_ended):

@@ -1,4 +1,4 @@
-"""Brings optimizers and traced steps along when layers are frozen or unfrozen."""
+"""Brings optimizers and traced steps along when the frozen set or the rates change."""
 
 import contextlib
 import gc
@@ -7,14 +7,13 @@ from collections.abc import Iterator
 import keras
 
 from kerasx import _keras
-from kerasx._model import _optimizers, _places
+from kerasx._model import _optimizers, _places, _rates
 
 
 @contextlib.contextmanager
 def followed(model: keras.Layer) -> Iterator[None]:
     """Afterwards, each compiled model with layers of this one trains what is trainable then."""
-    own = [model] if _is_compiled(model) else []
-    before = [(each, flags(each)) for each in (*own, *_users_of(model))]
+    before = [(each, flags(each)) for each in trainers_of(model)]
     for each, _ in before:
         # JAX hands values back by their position among the trainable ones, so this comes first.
         _keras.sync_state(each)
@@ -25,9 +24,17 @@ def followed(model: keras.Layer) -> Iterator[None]:
             _follow(each, is_changed)
 
 
-def flags(model: keras.Layer) -> list[bool]:
-    layers = _places.layer_places(model).values()
-    return [each.trainable for each in (*layers, *model.variables)]
+def flags(model: keras.Layer) -> list[float]:
+    """What a traced step has built in: what trains, and at which share of the rate."""
+    layers, variables = _places.layer_places(model).values(), model.variables
+    return [
+        *(each.trainable for each in (*layers, *variables)),
+        *map(_keras.rate_factor, variables),
+    ]
+
+
+def trainers_of(model: keras.Layer) -> list[keras.Model]:
+    return [*([model] if _is_compiled(model) else []), *_users_of(model)]
 
 
 def _users_of(model: keras.Layer) -> list[keras.Model]:
@@ -43,6 +50,7 @@ def _users_of(model: keras.Layer) -> list[keras.Model]:
 
 def _follow(model: keras.Model, is_changed: bool) -> None:
     _optimizers.separate_averages(model)
+    _rates.apply(model)
     if isinstance(model, _keras.BuildsItself):
         is_changed = True  # It finds each optimizer's variables again, as it makes its step.
     elif model.optimizer.built:

@@ -1,23 +1,61 @@
-"""Finds the layers that patterns stand for."""
+"""Finds the layers and variables that patterns stand for."""
 
+import dataclasses
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import keras
 
 from kerasx import _keras
 from kerasx._messages import warn
-from kerasx._model._places import network_of
+from kerasx._model._places import network_of, numbered
 
-Pattern: TypeAlias = str | re.Pattern[str]
-Patterns: TypeAlias = Pattern | Sequence[Pattern]
+Pattern: TypeAlias = str | re.Pattern[str] | keras.Layer | type[keras.Layer] | keras.Variable
+Patterns: TypeAlias = Pattern | Sequence["Patterns"]
 # By path. A shared layer has several.
 Layers: TypeAlias = dict[str, keras.Layer]
 
 # A star after a plain character, as in `conv1*`.
 _GLOB_STAR = re.compile(r"(?<!\\)([\w/])\*")
+
+
+@dataclasses.dataclass
+class Match:
+    """Whole layers, and variables that are named one by one. Both go by their paths."""
+
+    layers: Layers = dataclasses.field(default_factory=dict)
+    variables: dict[str, keras.Variable] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def union(cls, matches: Iterable["Match"]) -> "Match":
+        joined = cls()
+        for each in matches:
+            joined.layers.update(each.layers)
+            joined.variables.update(each.variables)
+        return joined
+
+    def covers(self, other: "Match") -> bool:
+        return other.layer_ids() <= self.layer_ids() and other.variable_ids() <= self.variable_ids()
+
+    def layer_ids(self) -> set[int]:
+        return set(map(id, self.layers.values()))
+
+    def variable_ids(self) -> set[int]:
+        """Those of the layers too."""
+        return set(map(id, [*variables_in(self.layers).values(), *self.variables.values()]))
+
+
+def root_of(model: keras.Layer) -> keras.Layer:
+    """A wrapper's own level is no part of the paths."""
+    return network_of(model)
+
+
+def variables_in(layers: Layers) -> dict[str, keras.Variable]:
+    """Those that were made to be trained."""
+    own = ((path, _keras.own_trainable_weights(layer)) for path, layer in layers.items())
+    return numbered((f"{path}/{each.name}", each) for path, variables in own for each in variables)
 
 
 def layer_paths(model: keras.Layer) -> Layers:
@@ -33,50 +71,98 @@ def layer_paths(model: keras.Layer) -> Layers:
                 paths[path] = child
                 visit(child, f"{path}/", ancestors | {id(child)})
 
-    # A wrapper's own level is no part of the paths.
-    root = network_of(model)
+    root = root_of(model)
     visit(root, "", {id(root)})
     has_own = not paths or _keras.own_trainable_weights(root)
     return {**paths, root.name: root} if has_own and root.name not in paths else paths
 
 
-def matches(name: str, patterns: Patterns, layers: Layers) -> dict[str, Layers]:
+def matches(name: str, patterns: Patterns, layers: Layers) -> dict[str, Match]:
     """What each pattern selects. `name` is the argument that they came in."""
-    found = {}
+    found: dict[str, Match] = {}
     for pattern in as_list(name, patterns):
         text = text_of(pattern)
-        found[text] = _select(name, _compile(name, pattern, text, layers), layers)
+        found[text] = Match.union([found.get(text, Match()), _select(name, pattern, layers)])
+    return found
+
+
+def groups(name: str, patterns: Patterns, layers: Layers) -> dict[str, str]:
+    """For each layer that matches, in their order, a name that all in its group have."""
+    listed = as_list(name, patterns)
+    for pattern in listed:
+        if not _select(name, pattern, layers).layers:
+            raise ValueError(f"`{name}` must match layers, not variables. Received: {pattern!r}")
+    found: dict[str, str] = {}
+    for path, layer in layers.items():
+        texts = (_matched_text(pattern, path, layer) for pattern in listed)
+        if group := found.get(path.rpartition("/")[0]) or next(filter(None, texts), None):
+            found[path] = group
     return found
 
 
 def text_of(pattern: Pattern) -> str:
-    return pattern if isinstance(pattern, str) else pattern.pattern
+    if isinstance(pattern, str | re.Pattern):
+        return pattern if isinstance(pattern, str) else pattern.pattern
+    if isinstance(pattern, keras.Variable):
+        return pattern.path
+    return pattern.__name__ if isinstance(pattern, type) else pattern.name
 
 
 def as_list(name: str, patterns: Patterns) -> list[Pattern]:
-    listed = [patterns] if isinstance(patterns, str | re.Pattern) else patterns
-    if not isinstance(listed, list | tuple) or not all(
-        isinstance(p, str | re.Pattern) for p in listed
-    ):
-        raise TypeError(f"`{name}` must be a regex or a list of them. Received: {patterns!r}")
-    return list(listed)
-
-
-def _select(name: str, pattern: re.Pattern[str], layers: Layers) -> Layers:
-    """The layers that match, and all that is in them."""
-    chosen: Layers = {}
-    for path, layer in layers.items():
-        if path.rpartition("/")[0] in chosen or pattern.match(layer.name) or pattern.match(path):
-            chosen[path] = layer
-    if not chosen:
-        unbuilt = not all(layer.built for layer in layers.values())
-        raise ValueError(
-            f"The pattern '{pattern.pattern}' in `{name}` matches no layer's name or path from its "
-            f"start. {_nearest(pattern.pattern, layers)}"
-            + " Layers that are made in `build` exist only once the model is built."
-            * unbuilt
+    if isinstance(patterns, list | tuple):
+        return [each for item in patterns for each in as_list(name, item)]
+    is_class = isinstance(patterns, type) and issubclass(patterns, keras.Layer)
+    if not (is_class or isinstance(patterns, str | re.Pattern | keras.Layer | keras.Variable)):
+        raise TypeError(
+            f"`{name}` must be a regex, a layer, a class of layers, a variable, or a list of "
+            f"them. Received: {patterns!r}"
         )
-    return chosen
+    return [patterns]
+
+
+def _select(name: str, pattern: Pattern, layers: Layers) -> Match:
+    """The layers that match and all that is in them; or if there are none, the variables."""
+    text, found = text_of(pattern), Match()
+    if isinstance(pattern, str | re.Pattern):
+        pattern = _compile(name, pattern, text, layers)
+    for path, layer in layers.items():
+        if path.rpartition("/")[0] in found.layers or _matched_text(pattern, path, layer):
+            found.layers[path] = layer
+    for path, variable in variables_in({} if found.layers else layers).items():
+        if variable is pattern or _names_variable(pattern, path):
+            found.variables[path] = variable
+    if found.layers or found.variables or isinstance(pattern, keras.layers.InputLayer):
+        return found
+    if isinstance(pattern, re.Pattern):
+        fault = (
+            f"The pattern '{text}' in `{name}` matches no layer's name or path from its start, "
+            "and no variable's."
+        )
+    else:
+        kind = "layer of the class" if isinstance(pattern, type) else "such part as"
+        fault = f"The model has no {kind} '{text}', which is in `{name}`."
+    hint = " Layers that are made in `build` exist only once the model is built."
+    is_unbuilt = not all(layer.built for layer in layers.values())
+    raise ValueError(f"{fault} {_nearest(text, layers)}{hint * is_unbuilt}")
+
+
+def _matched_text(pattern: Pattern, path: str, layer: keras.Layer) -> str | None:
+    """It ends where the match does, and begins with the path of the layer's container."""
+    if isinstance(pattern, type):
+        return path if isinstance(layer, pattern) else None
+    if not isinstance(pattern, str | re.Pattern):
+        return path if layer is pattern else None
+    if found := re.match(pattern, layer.name):
+        return f"/{path.rpartition('/')[0]}/{found[0]}"
+    found = re.match(pattern, path)
+    return f"/{found[0]}" if found else None
+
+
+def _names_variable(pattern: Pattern, path: str) -> bool:
+    """As its name, that after its layer's name, or its whole path."""
+    parts = path.split("/")
+    names = parts[-1], "/".join(parts[-2:]), path
+    return isinstance(pattern, re.Pattern) and any(map(pattern.match, names))
 
 
 def _nearest(pattern: str, layers: Layers) -> str:
@@ -87,7 +173,9 @@ def _nearest(pattern: str, layers: Layers) -> str:
     return f"The nearest are: {', '.join(list(dict.fromkeys(containing[:3] + close))[:5])}."
 
 
-def _compile(name: str, pattern: Pattern, text: str, layers: Layers) -> re.Pattern[str]:
+def _compile(
+    name: str, pattern: str | re.Pattern[str], text: str, layers: Layers
+) -> re.Pattern[str]:
     try:
         if not text.strip():
             raise re.error("it is empty; for all layers, write '.*'")

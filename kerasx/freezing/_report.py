@@ -1,8 +1,12 @@
 """What a change of the frozen set has matched."""
 
+import collections
 import dataclasses
+import re
+import textwrap
+from collections.abc import Sequence
 
-_MOST_LISTED = 4
+_MOST_LISTED, _WIDTH = 4, 100
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -17,21 +21,53 @@ class FreezeReport:
 
     Attributes:
         layers: The paths of the matched leaves, less those that were excluded.
-        matches: The same, for each pattern.
+        matches: The same, for each pattern; or the paths of the variables that it names.
         trainable_parameters: How many of the model's parameters train now.
         parameters: How many it has in all.
+        variables: The paths of the variables that were named one by one.
+        frozen_batch_norms: The matched batch normalizations that `unfreeze` has left frozen.
     """
 
     layers: list[str]
     matches: dict[str, list[str]]
     trainable_parameters: int
     parameters: int
+    variables: list[str] = dataclasses.field(default_factory=list)
+    frozen_batch_norms: list[str] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         lines = []
         for pattern, paths in self.matches.items():
-            listed = paths if len(paths) <= _MOST_LISTED else [*paths[:2], "...", paths[-1]]
-            layers = "1 layer" if len(paths) == 1 else f"{len(paths)} layers"
-            lines.append(f"'{pattern}' matched {layers}: {', '.join(listed)}".removesuffix(": "))
+            kind = "variable" if paths and paths[0] in self.variables else "layer"
+            lines.append(summary_of(f"'{pattern}' matched {_counted(paths, kind)}: ", paths))
+        if kept := self.frozen_batch_norms:
+            start = f"{_counted(kept, 'batch normalization')} left frozen (see `batch_norm`): "
+            lines.append(summary_of(start, kept))
         lines.append(f"{self.trainable_parameters:,} of {self.parameters:,} parameters train.")
         return "\n".join(lines)
+
+
+def summary_of(start: str, paths: Sequence[str]) -> str:
+    """Many paths are grouped by how they begin, so that no block of a model goes unmentioned."""
+    names = paths if len(paths) <= _MOST_LISTED else _grouped(paths)
+    text = (start + ", ".join(name.replace(" ", "\0") for name in names)).removesuffix(": ")
+    style = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(text, _WIDTH, subsequent_indent="  ", **style).replace("\0", " ")  # type: ignore[arg-type]
+
+
+def _grouped(paths: Sequence[str]) -> list[str]:
+    # A word keeps its number, so that `layer_1` and `layer_2` are two groups.
+    words = {path: re.findall(r"[^/_]+(?:_\d+(?![^/_]))?[/_]*|[/_]+", path) for path in paths}
+    for depth in range(1, max(map(len, words.values())) + 1):
+        groups = collections.defaultdict(list)
+        for path, parts in words.items():
+            groups["".join(parts[:depth])].append(path)
+        if 2 * max(map(len, groups.values())) <= len(paths):  # A larger one would hide too much.
+            break
+    return [
+        each[0] if len(each) == 1 else f"{start}* ({len(each)})" for start, each in groups.items()
+    ]
+
+
+def _counted(items: Sequence[str], noun: str) -> str:
+    return f"{len(items)} {noun}{'s' * (len(items) != 1)}"

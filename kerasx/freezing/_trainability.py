@@ -9,8 +9,9 @@ import keras
 
 from kerasx import _keras
 from kerasx._messages import warn
+from kerasx._model import _places
 from kerasx.freezing import _changes, _patterns
-from kerasx.freezing._patterns import Layers, Patterns
+from kerasx.freezing._patterns import Layers, Match, Patterns
 from kerasx.freezing._report import FreezeReport
 
 
@@ -27,9 +28,11 @@ def freeze(model: keras.Model, patterns: Patterns, *, exclude: Patterns = ()) ->
 
     Args:
         model: Any Keras model. A compiled model that it is part of follows the change.
-        patterns: A regex or a list of them. Each is tried with `re.match` on each layer's name, and
-            on its path below the model (`backbone/conv1_bn`). A container stands for all in it.
-        exclude: Patterns of layers to leave as they are.
+        patterns: A regex, a layer, a class of layers, a variable, or a list of them. A regex is
+            tried with `re.match` on each layer's name, and on its path below the model
+            (`backbone/conv1_bn`). If it matches no layer, it is tried on the variables (`bias`,
+            `.*lora`). A container stands for all in it.
+        exclude: Patterns of what to leave as it is.
 
     Returns:
         What was matched.
@@ -78,66 +81,86 @@ def _change(
     matches = _patterns.matches("patterns", patterns, layers)
     if not matches:
         raise ValueError(f"`patterns` must have a pattern. Received: patterns={patterns!r}")
-    spared = ids_in(_patterns.matches("exclude", exclude, layers).values())
-    kept = set() if batch_norm else frozen_batch_norms(layers)
-    for pattern, found in matches.items():
-        if ids_in([found]) <= kept:
+    excluded = Match.union(_patterns.matches("exclude", exclude, layers).values())
+    kept = Match() if batch_norm else frozen_batch_norms(layers)
+    chosen, spared = Match.union(matches.values()), Match.union([excluded, kept])
+    # A slice of `model.layers` is one choice, and may well have batch normalization in it.
+    is_by_layers = any(isinstance(n, keras.Layer) for n in _patterns.as_list("patterns", patterns))
+    for pattern, found in {", ".join(matches): chosen}.items() if is_by_layers else matches.items():
+        if (found.layers or found.variables) and kept.covers(found):
             warn(f"'{pattern}' matches only batch normalization, which needs `batch_norm=True`.")
-    spared |= kept
     with _changes.followed(model):
-        set_trainable(model, ids_in(matches.values()) - spared, trainable)
+        set_trainable(model, chosen, spared, trainable)
+    spared_layers, spared_variables = spared.layer_ids(), spared.variable_ids()
 
-    def leaves(found: Layers) -> list[str]:
-        return [
-            path for path, layer in found.items() if id(layer) not in spared and _is_leaf(layer)
-        ]
+    def paths_in(found: Match) -> list[str]:
+        whole = (
+            n
+            for n, each in found.layers.items()
+            if id(each) not in spared_layers and _is_leaf(each)
+        )
+        return [*whole, *(n for n, v in found.variables.items() if id(v) not in spared_variables)]
 
-    listed = {pattern: leaves(found) for pattern, found in matches.items()}
-    union = {path for paths in listed.values() for path in paths}
-    in_order = [path for path in layers if path in union]
-    return FreezeReport(in_order, listed, _size(model.trainable_weights), _size(model.weights))
+    paths, wanted = set(paths_in(chosen)), chosen.variable_ids() - excluded.variable_ids()
+    return FreezeReport(
+        [path for path in layers if path in paths],
+        {pattern: paths_in(found) for pattern, found in matches.items()},
+        size_of(model.trainable_weights),
+        size_of(model.weights),
+        [path for path in chosen.variables if path in paths],
+        [path for path, each in kept.layers.items() if wanted & Match({path: each}).variable_ids()],
+    )
 
 
-def ids_in(selections: Iterable[Layers]) -> set[int]:
-    return {id(layer) for found in selections for layer in found.values()}
-
-
-def frozen_batch_norms(layers: Layers) -> set[int]:
+def frozen_batch_norms(layers: Layers) -> Match:
     kind = keras.layers.BatchNormalization
-    return {id(each) for each in layers.values() if isinstance(each, kind) and not each.trainable}
+    return Match(
+        {n: each for n, each in layers.items() if isinstance(each, kind) and not each.trainable}
+    )
 
 
-def set_trainable(model: keras.Model, chosen: set[int], trainable: bool) -> None:
-    """Sets the chosen layers' own variables. A model, or a parent of any that trains, stays on.
+def set_trainable(model: keras.Model, chosen: Match, spared: Match, trainable: bool) -> None:
+    """Sets the chosen variables. A model, or a layer with anything in it that trains, stays on.
 
     Under a frozen parent, Keras trains a child or doesn't, depending on who asks for its variables.
     """
+    whole, left = chosen.layer_ids() - spared.layer_ids(), spared.variable_ids()
+    named = set(map(id, chosen.variables.values()))
 
     def visit(layer: keras.Layer, ancestors: set[int]) -> bool:
         children = [each for each in _keras.sublayers(layer) if id(each) not in ancestors]
         below = [visit(child, ancestors | {id(layer)}) for child in children]
-        is_chosen = id(layer) in chosen
-        if is_chosen:
-            for variable in _to_set(layer, trainable):
-                variable.trainable = trainable
-            if not (trainable or layer.built):
-                _freeze_what_it_builds(layer)
-        if (any(below) and (trainable or is_chosen)) or (is_chosen and trainable):
+        own, is_chosen, was_on = (
+            _keras.own_trainable_weights(layer),
+            id(layer) in whole,
+            layer.trainable,
+        )
+        wanted = named | set(map(id, _to_set(layer, trainable) if is_chosen else ()))
+        targets = [each for each in own if id(each) in wanted and id(each) not in left]
+        for variable in targets:
+            variable.trainable = trainable
+            _places.set_singled_out(variable, not trainable)
+        if is_chosen and not (trainable or layer.built):
+            _freeze_what_it_builds(layer)
+        is_part_on = any(below) or (was_on and any(each.trainable for each in own))
+        if (is_part_on and (trainable or is_chosen)) or (trainable and (is_chosen or targets)):
             _keras.set_own_trainable(layer, True)
         elif is_chosen and not (children and isinstance(layer, keras.Model) and layer.built):
             _keras.set_own_trainable(layer, False)
+        for variable in own if layer.trainable != was_on else ():
+            _places.set_singled_out(variable, layer.trainable and not variable.trainable)
         return layer.trainable and not isinstance(layer, keras.layers.InputLayer)
 
     visit(model, set())
 
 
 def _to_set(layer: keras.Layer, trainable: bool) -> list[keras.Variable]:
-    """Unfreezing spares what was frozen on its own, such as the base weights of LoRA."""
+    """Unfreezing spares what the script has frozen by hand, and the base weights of LoRA."""
     variables = _keras.own_trainable_weights(layer)
     if not trainable:
-        return variables
+        return [each for each in variables if each.trainable]
     if layer.trainable and not _keras.sublayers(layer):
-        return []
+        variables = list(filter(_places.is_singled_out, variables))
     is_adapted = getattr(layer, "lora_enabled", False)
     return [
         each for each in variables if not (is_adapted and each.name in ("kernel", "embeddings"))
@@ -164,5 +187,5 @@ def _is_leaf(layer: keras.Layer) -> bool:
     return not _keras.sublayers(layer) or bool(_keras.own_trainable_weights(layer))
 
 
-def _size(variables: Iterable[keras.Variable]) -> int:
+def size_of(variables: Iterable[keras.Variable]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)

@@ -66,7 +66,7 @@ def test_unfreeze_reaches_below_a_frozen_parent_and_spares_batch_norm(resnet):
         ({"patterns": ""}, "it is empty"),
         ({"patterns": []}, "must have a pattern"),
         ({"patterns": "conv1", "exclude": "haed"}, "'haed' in `exclude`"),
-        ({"patterns": 3}, "a regex or a list"),
+        ({"patterns": 3}, "a regex, a layer"),
     ],
 )
 def test_a_bad_pattern_changes_nothing(resnet, arguments, message):

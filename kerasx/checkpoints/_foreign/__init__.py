@@ -107,6 +107,13 @@ def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
     return tf2_loading.load(model, path, has_optimizer).has_optimizer
 
 
+def load_fitting(model: keras.Model, path: Path) -> list[str]:
+    """Loads the layers that fit, and says what is left out."""
+    if is_keras_file(path):
+        return _keras_files.load_fitting(model, path)
+    return tf2_loading.load(model, path, with_optimizer=False, partial=True).skipped
+
+
 def saved_step(checkpoint: Checkpoint) -> int | None:
     """The step of a TensorFlow 2 run, whose epoch may not be known."""
     if is_keras_file(checkpoint.path) or checkpoint.step is not None:

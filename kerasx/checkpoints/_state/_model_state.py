@@ -8,9 +8,10 @@ import numpy as np
 
 from kerasx import _keras
 from kerasx._messages import warn
-from kerasx._model import _arrays, _building, _optimizers, _places
+from kerasx._model import _arrays, _averaging, _building, _optimizers, _places
+from kerasx._model._named_optimizers import leaves
 from kerasx.checkpoints._checkpoint import CheckpointError
-from kerasx.checkpoints._state import _mismatch, _sharded
+from kerasx.checkpoints._state import _mismatch, _sharded, _updates
 from kerasx.checkpoints._state._stateful import Stateful
 from kerasx.checkpoints._storage import _codec, _tensors
 from kerasx.checkpoints._storage._codec import Arrays
@@ -44,6 +45,7 @@ def capture(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
         "layer_names": {place: layer.name for place, layer in layers.items()},
         "optimizer_classes": _mismatch.optimizer_classes(layers),
         **_frozen(layers, variables),
+        "updates": _updates.capture(layers, variables),
     }
 
 
@@ -125,6 +127,7 @@ def restore(
                 f"{_mismatch.some(changed, ', ')}. To train another set, call `fit` again after "
                 "`compile`."
             )
+        _updates.restore(model, saved.get("updates"), layers, variables, warn_of_frozen)
         for loss, state in zip(_stateful_losses(model), saved["losses"], strict=False):
             loss.load_state_dict(_codec.decode(state))
     _mismatch.warn_of_lookalikes(saved, layers, training)
@@ -132,6 +135,32 @@ def restore(
     for key, variable in targets.items():
         _assign(variable, sharded.pop(key) if key in sharded else np.asarray(arrays[key]))
     finish_loading(layers.values())
+
+
+def restore_fitting(model: keras.Model, saved: dict[str, Any], arrays: Arrays) -> list[str]:
+    """Assigns the weights of the layers whose shapes are the state's. Says what is left out."""
+    _keras.sync_state(model)
+    if not model.built:
+        raise CheckpointError(f"With `skip_mismatch=True`, {model.name} must be built.")
+    layers = _places.layer_places(model)
+    variables = _prefixed(_MODEL, _places.variable_places(layers))
+    held = {**variables, **_prefixed(_MODEL, _native_state(layers))}
+    stored = {key: each for key, each in held.items() if key in arrays}
+    # A new head's bias may have the old one's shape, and is no more use than its kernel.
+    misfits = {
+        key.rpartition("/")[0] for key in stored if arrays[key].shape != tuple(held[key].shape)
+    }
+    targets = {key: each for key, each in stored.items() if key.rpartition("/")[0] not in misfits}
+    if not any(map(_averaging.is_averaged, targets.values())):
+        _mismatch.check_shapes("model", held, arrays, _MODEL, layers)
+    sharded = _sharded.read(arrays, targets)
+    for key, variable in targets.items():
+        _assign(variable, sharded.pop(key) if key in sharded else np.asarray(arrays[key]))
+    finish_loading(layers.values())
+    unfit = [each for key, each in stored.items() if key not in targets]
+    problems = _mismatch.mismatches(held, arrays, _MODEL)
+    silent = (each for each in unfit if not any(f"{each.path} (" in n for n in problems))
+    return problems + [f"{each.path} is in a layer that doesn't fit" for each in silent]
 
 
 def finish_loading(layers: Iterable[keras.Layer]) -> None:
@@ -194,6 +223,7 @@ def _match_optimizers(
         for place, optimizer in optimizers.items()
         if optimizer.built
     }
+    first_steps = [(n, _keras.first_steps(n)) for each in optimizers.values() for n in leaves(each)]
     targets = {}
     try:
         for place, optimizer in optimizers.items():
@@ -224,6 +254,8 @@ def _match_optimizers(
                 _optimizers.build(model, optimizer, built_for[place])
             elif optimizer.built:
                 _keras.unbuild_optimizer(optimizer)
+        for leaf, steps in first_steps:
+            _keras.set_first_steps(leaf, steps)
         raise
     return targets
 
@@ -236,6 +268,7 @@ def _frozen(layers: Layers, variables: Mapping[str, keras.Variable]) -> dict[str
         "frozen_variables": [
             p for p, v in variables.items() if id(v) in frozen and not v.trainable
         ],
+        "singled_out": [p for p, each in variables.items() if _places.is_singled_out(each)],
         "frozen_layers": [place for place, layer in layers.items() if not layer.trainable],
         "trainable_variables": [place for place, each in variables.items() if each.trainable],
     }
@@ -254,6 +287,8 @@ def _restore_frozen_set(
     changed = changed or [v.path for p, v in variables.items() if v.trainable != (p in trainable)]
     if not changed:
         return []
+    for place in set(saved.get("singled_out", ())) & variables.keys():
+        _places.set_singled_out(variables[place], True)
     for place, layer in known.items():
         _keras.set_own_trainable(layer, place not in frozen)
     for place, variable in variables.items():

@@ -1,0 +1,77 @@
+"""What a sweep of learning rates has found."""
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+_SMOOTHING = 0.9
+# The rate with the lowest loss is about to diverge, so the suggestion is this much below it.
+_MARGIN = 10
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class RateSweep:
+    """The result of `find_learning_rate`.
+
+    Examples:
+        >>> sweep = kerasx.RateSweep(rates=[0.01, 0.1, 1.0], losses=[2.0, 1.0, 50.0])
+        >>> sweep
+        3 rates from 0.01 to 1. Suggestion: 0.01
+
+    Attributes:
+        rates: The rates that were tried, rising.
+        losses: For each, the loss of the batch that it was applied to.
+    """
+
+    rates: list[float]
+    losses: list[float]
+
+    @property
+    def smoothed(self) -> list[float]:
+        """The losses' exponential moving average."""
+        total, weight, means = 0.0, 0.0, []
+        for loss in self.losses:
+            total, weight = _SMOOTHING * total + loss, _SMOOTHING * weight + 1
+            means.append(total / weight)
+        return means
+
+    @property
+    def suggestion(self) -> float | None:
+        """A tenth of the rate at the lowest smoothed loss. None if the loss never fell."""
+        # The first few have too little smoothing to count.
+        first = len(self.losses) // 10
+        smoothed = np.array(self.smoothed[first:])
+        lowest = int(np.argmin(smoothed)) if len(smoothed) else 0
+        return self.rates[first + lowest] / _MARGIN if lowest else None
+
+    def plot(self, path: str | os.PathLike[str] | None = None, axes: Any = None) -> Any:
+        """Draws the loss over the rate, with matplotlib, and returns the axes.
+
+        Args:
+            path: A file to save the picture to.
+            axes: Where to draw. By default, a new figure.
+        """
+        from matplotlib import pyplot
+
+        axes = axes or pyplot.subplots(layout="constrained")[1]
+        axes.plot(self.rates, self.losses, color="C0", alpha=0.3, label="loss")
+        axes.plot(self.rates, self.smoothed, color="C0", label="smoothed")
+        if self.suggestion:
+            label = f"suggestion: {self.suggestion:.2g}"
+            axes.axvline(self.suggestion, color="C1", linestyle="--", label=label)
+        if self.losses:
+            # A loss that has diverged would flatten the rest.
+            low, high = min(self.losses), max(self.losses[: len(self.losses) // 2 + 1])
+            axes.set_ylim(low - 0.1 * (high - low) - 1e-9, high + 0.5 * (high - low) + 1e-9)
+        axes.set(xscale="log", xlabel="learning rate", ylabel="loss")
+        axes.legend()
+        if path is not None:
+            axes.figure.savefig(path)
+        return axes
+
+    def __repr__(self) -> str:
+        span = f" from {self.rates[0]:.2g} to {self.rates[-1]:.2g}" if self.rates else ""
+        suggestion = "none" if self.suggestion is None else f"{self.suggestion:.2g}"
+        return f"{len(self.rates)} rates{span}. Suggestion: {suggestion}"
