@@ -36,7 +36,7 @@ demo: $(VENV)/.examples
 export MINIO
 
 test: $(VENV)/.dev
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow" -rsfE
 
 test-ci test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/python
 test-ci: MARKED = not exhaustive

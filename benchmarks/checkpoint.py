@@ -219,18 +219,8 @@ def growth() -> None:
     report("extra memory", peaks, *peaks, "MB")
 
 
-def long_run() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        save = ModelCheckpoint(folder, background=False)
-        fit_with(wide_model(1, width=64), save, stalls := Stalls(), epochs=10_000)
-        states = len(list(Path(folder).glob("epoch-*")))
-    results = {"last 500": stalls.times[-500:], "first 500": stalls.times[:500]}
-    medians = {name: [statistics.median(times)] for name, times in results.items()}
-    report(f"whole save, of 10,000 ({states} kept)", medians, *medians)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (stalls, restores, steps, resumes, growth, long_run)}
+    parts = {part.__name__: part for part in (stalls, restores, steps, resumes, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     for name in parser.parse_args().only:

@@ -33,9 +33,13 @@ def first_steps(optimizer: keras.Optimizer) -> dict[int, int]:
     return dict(updates.first_steps) if updates else {}
 
 
-def set_first_steps(optimizer: keras.Optimizer, steps: dict[int, int]) -> None:
+def set_first_steps(
+    optimizer: keras.Optimizer, steps: dict[int, int], retrace: Callable[[], None]
+) -> None:
+    """`retrace` is for when they change by themselves, as an earlier state is loaded."""
     if steps or _UPDATES in vars(optimizer):
-        Updates.of(optimizer).first_steps = steps
+        updates = Updates.of(optimizer)
+        updates.first_steps, updates.retrace = steps, retrace
 
 
 def with_schedule(optimizer: keras.Optimizer, schedule: Any) -> Undo:
@@ -52,8 +56,11 @@ class Updates:
     def __init__(self, optimizer: keras.Optimizer) -> None:
         require(optimizer, "_iterations", "_get_current_learning_rate", "_use_weight_decay")
         self.first_steps: dict[int, int] = {}
+        self.retrace: Callable[[], None] = lambda: None
         self._optimizer = optimizer
         self._is_nadam = isinstance(optimizer, keras.optimizers.Nadam)
+        self._step_into("load_own_variables", self._load)
+        self._step_into("set_weights", self._load)
         self._step_into("_apply_weight_decay", self._decay)
         # PyTorch's own optimizers update many variables in one call.
         if hasattr(optimizer, "_parallel_update_step"):
@@ -70,6 +77,13 @@ class Updates:
     def _step_into(self, name: str, method: Callable[..., None]) -> None:
         require(self._optimizer, name)
         shadow(self._optimizer, name, functools.partial(method, getattr(self._optimizer, name)))
+
+    def _load(self, load: Callable[[Any], None], values: Any) -> None:
+        load(values)
+        now = int(ops.convert_to_numpy(self._optimizer.iterations))
+        if any(step > now for step in self.first_steps.values()):
+            self.first_steps = {key: step for key, step in self.first_steps.items() if step <= now}
+            self.retrace()
 
     def _decay(self, decay: Callable[[list[Any]], None], variables: list[Any]) -> None:
         optimizer, groups = self._optimizer, collections.defaultdict(list)
@@ -135,7 +149,9 @@ class Updates:
                 undo.callback(shadow(optimizer, "_get_current_learning_rate", lambda: rate))
             if first_step:
                 batches = first_step * (optimizer.gradient_accumulation_steps or 1)
-                undo.callback(shadow(optimizer, "_iterations", optimizer._iterations - batches))
+                # A script may have set the count back, and a negative one would give NaN.
+                own = ops.maximum(optimizer._iterations - batches, 0)
+                undo.callback(shadow(optimizer, "_iterations", own))
             if first_step and self._is_nadam and not hasattr(optimizer, "_parallel_update_step"):
                 undo.callback(shadow(optimizer, "_u_product", self._nadam_product(1)))
             yield

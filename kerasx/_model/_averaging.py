@@ -1,12 +1,14 @@
 """The mean of a model's weights, and the batch statistics that go with it."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
+from kerasx import _keras
 from kerasx._model import _arrays, _places
 from kerasx._model._undisturbed import undisturbed
 
@@ -51,21 +53,18 @@ def recompute_statistics(model: keras.Model, inputs: Iterable[Any]) -> bool:
     moments = [_Moments() for _ in layers]
     with undisturbed(model), contextlib.ExitStack() as exits:
         exits.enter_context(_without_gradients())
-        for layer in layers:
+        for layer, each in zip(layers, moments, strict=True):
             exits.callback(setattr, layer, "momentum", layer.momentum)
-            layer.momentum = 0.0  # The layer then keeps just the last batch's statistics.
+            layer.momentum = 0.0  # The layer then keeps just the statistics of its last call.
+            exits.callback(_keras.shadow(layer, "call", each.around_call_of(layer)))
         for x in inputs:
             model(x, training=True)
-            for layer, each in zip(layers, moments, strict=True):
-                each.add(
-                    keras.tree.flatten(x)[0].shape[0], layer.moving_mean, layer.moving_variance
-                )
     for layer, each in zip(layers, moments, strict=True):
         if each.rows:
             layer.moving_mean.assign(each.mean.astype(layer.moving_mean.dtype))
             variance = each.squares / each.rows
             layer.moving_variance.assign(variance.astype(layer.moving_variance.dtype))
-    return all(each.rows for each in moments)
+    return any(each.rows for each in moments)
 
 
 def assign(variables: Mapping[str, keras.Variable], mean: Mean) -> None:
@@ -78,6 +77,18 @@ class _Moments:
 
     def __init__(self) -> None:
         self.rows, self.mean, self.squares = 0, np.zeros(()), np.zeros(())
+
+    def around_call_of(self, layer: keras.layers.BatchNormalization) -> Callable[..., Any]:
+        """A shared layer is called several times for one batch."""
+        call = layer.call
+
+        def counted(inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+            outputs = call(inputs, *arguments, **keywords)
+            rows = math.prod(inputs.shape) // inputs.shape[layer.axis]
+            self.add(rows, layer.moving_mean, layer.moving_variance)
+            return outputs
+
+        return counted
 
     def add(self, rows: int, mean: keras.Variable, variance: keras.Variable) -> None:
         change, total = _arrays.view(mean) - self.mean, self.rows + rows

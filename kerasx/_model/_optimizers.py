@@ -29,7 +29,7 @@ def build(
     with strategy_scope(model):
         optimizer.build(list(targets))
     for leaf, earlier in zip(leaves(optimizer), known, strict=True) if was_built else ():
-        _count_from_now(leaf, earlier)
+        _count_from_now(model, leaf, earlier)
     for place, variable in _places.optimizer_variable_places(optimizer, variables).items():
         if before.get(place, variable) is not variable:
             variable.assign(before[place])
@@ -40,7 +40,7 @@ def build(
     return True
 
 
-def _count_from_now(optimizer: keras.Optimizer, earlier: set[int]) -> None:
+def _count_from_now(model: keras.Model, optimizer: keras.Optimizer, earlier: set[int]) -> None:
     """A new variable's moments are zero, and bias correction must know how young they are."""
     now, firsts = (
         int(keras.ops.convert_to_numpy(optimizer.iterations)),
@@ -48,7 +48,11 @@ def _count_from_now(optimizer: keras.Optimizer, earlier: set[int]) -> None:
     )
     ids = map(id, _keras.optimized_variables(optimizer))
     steps = {each: firsts.get(each, 0) if each in earlier else now for each in ids}
-    _keras.set_first_steps(optimizer, {each: step for each, step in steps.items() if step})
+    set_first_steps(model, optimizer, {each: step for each, step in steps.items() if step})
+
+
+def set_first_steps(model: keras.Model, optimizer: keras.Optimizer, steps: dict[int, int]) -> None:
+    _keras.set_first_steps(optimizer, steps, lambda: retrace(model))
 
 
 def learning_rates(model: keras.Model) -> list[keras.Variable]:

@@ -17,13 +17,15 @@ def undisturbed(model: keras.Model) -> Iterator[None]:
     changeable = [*model.metrics_variables, *(v for layer in layers for v in _running_state(layer))]
     values = [keras.ops.copy(variable.value) for variable in changeable]
     generators = _generators.capture()
-    yield
-    model.reset_metrics()  # For those that the evaluation has built.
-    for variable, value in zip(changeable, values, strict=True):
-        variable.assign(value)
-    _generators.restore(generators)
-    if keras.backend.backend() == "torch":
-        model.train()
+    try:
+        yield
+        model.reset_metrics()  # For those that the evaluation has built.
+    finally:
+        for variable, value in zip(changeable, values, strict=True):
+            variable.assign(value)
+        _generators.restore(generators)
+        if keras.backend.backend() == "torch":
+            model.train()
 
 
 def _running_state(layer: keras.Layer) -> list[keras.Variable]:

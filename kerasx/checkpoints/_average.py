@@ -59,6 +59,8 @@ def average(
     if not (listed := [checkpoints] if isinstance(checkpoints, Checkpoint) else list(checkpoints)):
         raise CheckpointError(f"There is nothing to average. Received: checkpoints={given!r}")
     inputs = None if data is None else Inputs.checked(data, batch_size, batches)
+    if inputs and not _averaging.can_be_called(model):
+        raise ValueError(f"`data` needs a model with `call`. Received: a {type(model).__name__}")
     network, mean = _places.network_of(model), _averaging.Mean()
     # Each is loaded into the model, so that all that `restore` reads can be averaged.
     with _put_back_on_error(network):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import keras
 
 from kerasx import _keras
-from kerasx._model import _optimizers, _places, _rates
+from kerasx._model import _optimizers, _places
 
 
 @contextlib.contextmanager
@@ -50,7 +50,6 @@ def _users_of(model: keras.Layer) -> list[keras.Model]:
 
 def _follow(model: keras.Model, is_changed: bool) -> None:
     _optimizers.separate_averages(model)
-    _rates.apply(model)
     if isinstance(model, _keras.BuildsItself):
         is_changed = True  # It finds each optimizer's variables again, as it makes its step.
     elif model.optimizer.built:

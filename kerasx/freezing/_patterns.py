@@ -121,15 +121,20 @@ def as_list(name: str, patterns: Patterns) -> list[Pattern]:
 
 
 def _select(name: str, pattern: Pattern, layers: Layers) -> Match:
-    """The layers that match and all that is in them; or if there are none, the variables."""
+    """The layers that match, with all in them. A regex that matches none may name variables."""
     text, found = text_of(pattern), Match()
     if isinstance(pattern, str | re.Pattern):
         pattern = _compile(name, pattern, text, layers)
     for path, layer in layers.items():
         if path.rpartition("/")[0] in found.layers or _matched_text(pattern, path, layer):
             found.layers[path] = layer
-    for path, variable in variables_in({} if found.layers else layers).items():
-        if variable is pattern or _names_variable(pattern, path):
+    unmatched = [
+        each
+        for each in (_alternatives(pattern) if isinstance(pattern, re.Pattern) else ())
+        if not any(_matched_text(each, path, layer) for path, layer in layers.items())
+    ]
+    for path, variable in variables_in(layers).items():
+        if variable is pattern or any(_names_variable(each, path) for each in unmatched):
             found.variables[path] = variable
     if found.layers or found.variables or isinstance(pattern, keras.layers.InputLayer):
         return found
@@ -158,11 +163,23 @@ def _matched_text(pattern: Pattern, path: str, layer: keras.Layer) -> str | None
     return f"/{found[0]}" if found else None
 
 
-def _names_variable(pattern: Pattern, path: str) -> bool:
+def _alternatives(pattern: re.Pattern[str]) -> list[re.Pattern[str]]:
+    """The sides of each outermost `|`. A part that doesn't compile has a group cut in two."""
+    found, start = [], ""
+    for part in pattern.pattern.split("|"):
+        try:
+            found.append(re.compile(start + part, pattern.flags))
+            start = ""
+        except (re.error, OverflowError):
+            start += f"{part}|"
+    return [each for each in found if each.pattern]
+
+
+def _names_variable(pattern: re.Pattern[str], path: str) -> bool:
     """As its name, that after its layer's name, or its whole path."""
     parts = path.split("/")
     names = parts[-1], "/".join(parts[-2:]), path
-    return isinstance(pattern, re.Pattern) and any(map(pattern.match, names))
+    return any(map(pattern.match, names))
 
 
 def _nearest(pattern: str, layers: Layers) -> str:

@@ -136,7 +136,8 @@ def set_trainable(model: keras.Model, chosen: Match, spared: Match, trainable: b
             layer.trainable,
         )
         wanted = named | set(map(id, _to_set(layer, trainable) if is_chosen else ()))
-        targets = [each for each in own if id(each) in wanted and id(each) not in left]
+        wanted -= left | (_adapted_ids(layer) if trainable else set())
+        targets = [each for each in own if id(each) in wanted]
         for variable in targets:
             variable.trainable = trainable
             _places.set_singled_out(variable, not trainable)
@@ -155,16 +156,19 @@ def set_trainable(model: keras.Model, chosen: Match, spared: Match, trainable: b
 
 
 def _to_set(layer: keras.Layer, trainable: bool) -> list[keras.Variable]:
-    """Unfreezing spares what the script has frozen by hand, and the base weights of LoRA."""
+    """Unfreezing spares what the script has frozen by hand in a layer that trains."""
     variables = _keras.own_trainable_weights(layer)
     if not trainable:
         return [each for each in variables if each.trainable]
     if layer.trainable and not _keras.sublayers(layer):
-        variables = list(filter(_places.is_singled_out, variables))
-    is_adapted = getattr(layer, "lora_enabled", False)
-    return [
-        each for each in variables if not (is_adapted and each.name in ("kernel", "embeddings"))
-    ]
+        return list(filter(_places.is_singled_out, variables))
+    return variables
+
+
+def _adapted_ids(layer: keras.Layer) -> set[int]:
+    """The base weights of LoRA."""
+    variables = _keras.own_trainable_weights(layer) if getattr(layer, "lora_enabled", False) else ()
+    return {id(each) for each in variables if each.name in ("kernel", "embeddings")}
 
 
 def _freeze_what_it_builds(layer: keras.Layer) -> None:

@@ -16,7 +16,7 @@ from kerasx import _keras
 from kerasx._keras._added_losses import AddedLosses
 from kerasx._keras._lent_state import RemembersLentState
 from kerasx._messages import warn
-from kerasx._model import _building, _generators, _optimizers, _places
+from kerasx._model import _building, _generators, _optimizers, _places, _rates
 from kerasx._model._named_optimizers import members_of
 from kerasx.checkpoints._storage import _codec
 from kerasx.models import _backend, _compiling
@@ -134,6 +134,7 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
             jit_compile,
             auto_scale_loss=False,
         )
+        _rates.apply(self)
 
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from kerasx import _keras
+from kerasx._model import _rates
 from kerasx.freezing import _changes, _patterns
 from kerasx.freezing._patterns import Layers
 from kerasx.freezing._report import summary_of
@@ -155,4 +156,6 @@ def _set(model: keras.Model, layers: Layers, chosen: dict[int, float]) -> RateRe
                 listed = report.layers.setdefault(factor, [])
                 entry = path if len(set(own.values())) == 1 else name
                 listed += [entry] * (entry not in listed[-1:])
+        for each in _changes.trainers_of(model):
+            _rates.apply(each)
     return report

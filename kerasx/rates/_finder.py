@@ -47,8 +47,10 @@ def find_learning_rate(
     optimizer, the random generators, the `History` and the run's step are as before.
 
     Examples:
-        >>> sweep = kerasx.find_learning_rate(model, x, y, steps=30, verbose=0)
-        >>> len(sweep.rates) == len(sweep.losses)
+        >>> network = keras.Sequential([keras.layers.Dense(1)])
+        >>> network.compile("sgd", "mse")
+        >>> sweep = kerasx.find_learning_rate(network, x, y, batch_size=128, verbose=0)
+        >>> 0.01 < sweep.suggestion < 1
         True
 
     Args:

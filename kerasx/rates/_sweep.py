@@ -39,12 +39,17 @@ class RateSweep:
 
     @property
     def suggestion(self) -> float | None:
-        """A tenth of the rate at the lowest smoothed loss. None if the loss never fell."""
+        """A tenth of the rate at the lowest smoothed loss. None if that is within the noise."""
         # The first few have too little smoothing to count.
         first = len(self.losses) // 10
         smoothed = np.array(self.smoothed[first:])
-        lowest = int(np.argmin(smoothed)) if len(smoothed) else 0
-        return self.rates[first + lowest] / _MARGIN if lowest else None
+        if not (lowest := int(np.argmin(smoothed)) if len(smoothed) else 0):
+            return None
+        # Second differences leave out the trend. Their median is about 1.65 standard deviations.
+        bends = np.abs(np.diff(self.losses[: first + lowest + 1], 2))
+        noise = max(np.median(bends) if len(bends) else 0, 1e-5 * abs(smoothed[0]))
+        has_fallen = smoothed[0] - smoothed[lowest] > 0.75 * noise
+        return self.rates[first + lowest] / _MARGIN if has_fallen else None
 
     def plot(self, path: str | os.PathLike[str] | None = None, axes: Any = None) -> Any:
         """Draws the loss over the rate, with matplotlib, and returns the axes.

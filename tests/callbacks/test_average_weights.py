@@ -84,6 +84,14 @@ def test_it_resumes_in_mixed_precision_also_after_the_last_save(mixed_float16, s
     assert found == script("whole")
 
 
+def test_a_shared_layer_has_the_statistics_of_all_its_calls():
+    norm, inputs = keras.layers.BatchNormalization(), [keras.Input((4,)), keras.Input((4,))]
+    (model := keras.Model(inputs, norm(inputs[0]) - norm(inputs[1]))).compile("sgd", "mse")
+    model.fit([X, X + 10], X, verbose=0, callbacks=[AverageWeights(0)])
+    both = np.r_[X, X + 10]
+    assert_close(norm.get_weights()[2:], [both.mean(axis=0), both.var(axis=0)], 1e-3)
+
+
 def test_what_would_go_wrong_silently_is_named():
     stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
     with pytest.raises(ValueError, match="each set the final weights"):

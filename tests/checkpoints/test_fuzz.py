@@ -30,6 +30,8 @@ def scribbles(pieces, count):
 
 
 @pytest.mark.filterwarnings("ignore::kerasx.KerasxWarning")
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_damaged_files():
     train(linear(), "run/m.keras", saving={"monitor": "loss"}, epochs=2)
     sound, rng = checkpoints.list_checkpoints("run"), random.Random(0)
@@ -68,6 +70,8 @@ def test_strange_names_beside_the_states():
         assert train(linear()).epoch == [0, 1, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_filepath_is_refused_or_finds_its_own_files():
     pieces = [*"{}{}/.:![]*a0 é\0", "{epoch}", "{epoch:02d}", "{a/b:.2f}", "{loss:z}", "x" * 300]
     found = 0
@@ -88,6 +92,8 @@ def test_a_filepath_is_refused_or_finds_its_own_files():
     assert found > 200
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_pattern_is_refused_or_freezes_something():
     model = linear()
     pieces = [*"()[]{}*+?|\\^$.,/ é", "dense", "(?P<", "(?i)", "\\1", "{99999999999}"]

@@ -64,6 +64,8 @@ def test_an_assignment_to_a_frozen_variable_is_saved(name):
     assert not seen
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_any_one_damaged_file_leaves_a_state_and_a_resume_does_not_pass_it_on():
     expected = run("whole", None, model=mostly_frozen(), epochs=8)
     run("run", None, model=mostly_frozen())
@@ -79,6 +81,8 @@ def test_any_one_damaged_file_leaves_a_state_and_a_resume_does_not_pass_it_on():
 
 
 @pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_copied_run_or_state_is_whole(monkeypatch, has_links):
     def refuse(*paths):
         raise PermissionError

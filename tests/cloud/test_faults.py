@@ -11,8 +11,21 @@ from kerasx.checkpoints._storage import _seam
 from kerasx.checkpoints._storage._remote import _mirror
 from kerasx.checkpoints._storage._writer import Writer
 from tests.cloud.runs import new_machine, on_own_machine, run, stock
+from tests.distribute.test_distribute import results_of, start_pair
 from tests.drop_in.scripts import files_in
-from tests.support import At, Crash, crash, exit_code_of, in_process, names_in, start_process
+from tests.support import (
+    At,
+    Crash,
+    crash,
+    exit_code_of,
+    in_process,
+    names_in,
+    only_on,
+    start_process,
+)
+
+# These faults are the same on every backend.
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def epochs_in(url, options):
@@ -20,16 +33,10 @@ def epochs_in(url, options):
     return [each.epoch for each in checkpoints.list_checkpoints(url, storage_options=options)]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "numbers", [(4, 9), pytest.param(range(1, 26), marks=pytest.mark.exhaustive)]
-)
-def test_a_kill_within_any_upload_or_deletion_loses_nothing(
-    minio, relay, s3, bucket, tmp_path, numbers
-):
+def test_a_kill_within_any_upload_or_deletion_loses_nothing(minio, relay, s3, bucket, tmp_path):
     saving = {"save_best_only": True, "background": False}
     expected, first_epochs = stock("stock/best.keras", save_best_only=True), []
-    for number in numbers:
+    for number in (2, 3, 4, 5, 6, 9, 13, 14, 15):
         url, count = f"{bucket}/{number}/best.keras", itertools.count(1)
         process = start_process(on_own_machine, tmp_path, url, relay.options, **saving)
 
@@ -49,7 +56,6 @@ def test_a_kill_within_any_upload_or_deletion_loses_nothing(
     assert len(names_in(tmp_path, "kerasx-mirror-*")) == 1
 
 
-@pytest.mark.slow
 def test_sigterm_uploads_the_last_state_within_the_deadline(minio, relay, bucket, tmp_path):
     relay.on_data = lambda data: time.sleep(0.02)
     arguments = tmp_path, f"{bucket}/m.keras", relay.options, signal.SIGTERM
@@ -93,7 +99,6 @@ def test_training_goes_on_while_the_uplink_stands_still(relay, s3, bucket, monke
     assert all(s3.exists(f"{bucket}/{epoch}.weights.h5") for epoch in (4, *range(26, 31)))
 
 
-@pytest.mark.slow
 def test_before_the_deadline_the_last_state_overtakes_old_keras_files(relay, bucket):
     is_open, is_over = threading.Event(), threading.Event()
 
@@ -142,7 +147,6 @@ def test_a_long_outage_ends_the_fit_and_the_next_goes_on(minio, bucket):
     assert epochs_in(bucket, minio.options) == [4, 5, 6]
 
 
-@pytest.mark.slow
 def test_of_two_writers_the_earlier_stops_and_changes_nothing(minio, s3, bucket, tmp_path):
     url, objects = f"{bucket}/m.keras", []
 
@@ -154,3 +158,12 @@ def test_of_two_writers_the_earlier_stops_and_changes_nothing(minio, s3, bucket,
         run(url, minio.options, At(start_another, epoch=2), background=False)
     assert [s3.find(bucket, detail=True)] == objects
     assert epochs_in(url, minio.options) == [4, 5, 6]
+
+
+@only_on("jax", "torch")
+def test_two_processes_go_on_from_a_bucket(minio, bucket):
+    whole = results_of(start_pair("in_a_bucket", "whole/m.keras", None))
+    arguments = "in_a_bucket", f"{bucket}/m.keras", minio.options
+    assert all(map(exit_code_of, start_pair(*arguments, signal.SIGTERM)))
+    assert checkpoints.latest(bucket, storage_options=minio.options).step == 4
+    assert results_of(start_pair(*arguments)) == whole

@@ -12,6 +12,9 @@ from kerasx.checkpoints._storage import _commit, _format, _pieces, _seam, _store
 from kerasx.checkpoints._storage._kept_files import KeptFiles
 from tests.cloud.runs import new_machine
 
+# No backend takes part in this.
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+
 STEADY = np.arange(20_000, dtype="float32")
 
 

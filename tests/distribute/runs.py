@@ -149,20 +149,30 @@ def plain_run(folder, *last, **arguments):
     return model
 
 
+def with_rates_by_layer():
+    model = network()
+    model.compile(keras.optimizers.AdamW(0.05, weight_decay=0.5), "mse")
+    kerasx.scale_rates(model, {"first": 0.25, "head": 2})
+    stages = callbacks.FreezeSchedule({0: "first", 1: []}, verbose=0)
+    data = Batches(X[:16], TARGETS[:16], batch_size=8, seed=0)
+    model.fit(data, epochs=2, callbacks=[stages, callbacks.AverageWeights(0)], verbose=0)
+    return model.get_weights()
+
+
 def on_two_devices():
     use_two_devices()
     with pytest.raises(ValueError, match=r"the 2 devices.*batch_size=7"), scope(7):
         pass
     rows = 33 if BACKEND == "tensorflow" else 36  # There, one replica gets none of the last batch.
     with scope(8) as devices:
-        two = losses_and_weights(rows) + mined(rows - 18)
+        two = losses_and_weights(rows) + mined(rows - 18) + with_rates_by_layer()
         whole = everything("whole")
         with pytest.raises(Crash):
             everything("parts", At(batch=5))
         assert outcome(everything("parts")) == outcome(whole)
         plain_run("moved", epochs=1)
     assert devices == 2
-    assert_close(two, losses_and_weights(rows) + mined(rows - 18))
+    assert_close(two, losses_and_weights(rows) + mined(rows - 18) + with_rates_by_layer())
     plain_run("moved", epochs=2)
     with scope():
         moved = plain_run("moved", epochs=3)
@@ -205,6 +215,16 @@ def interrupted(rank, number=None, batch=None):
     stop = At(lambda: rank and kill(number), batch=batch)
     with scope(8):
         return [outcome(everything(f"parts{n}", stop, is_wrapped=n)) for n in (0, 1)]
+
+
+def in_a_bucket(rank, url, options, number=None):
+    """The second process may signal itself."""
+    stop = At(lambda: rank and kill(number), batch=number and 3)
+    with scope(8):
+        (model := network(keras.layers.Dropout(0.2))).compile("adam", "mse")
+        data = Batches(X[:16], TARGETS[:16], batch_size=8, seed=0)
+        train(model, url, data=data, after=[stop], saving={"storage_options": options})
+    return outcome(model)
 
 
 def sharded(rank, folder, kill_at=None):

@@ -51,6 +51,9 @@ def test_only_lora_trains():
     assert [each.name for each in model.trainable_weights] == ["lora_kernel_a", "lora_kernel_b"]
     unfreeze(model)
     assert len(model.trainable_weights) == 9
+    unfreeze(model, "kernel")
+    freeze(model, ".*", exclude="(a|.*)lora|head")
+    assert len(model.trainable_weights) == 4
 
 
 def test_a_long_report_names_every_block():
@@ -97,6 +100,7 @@ def test_a_base_model_loads_into_one_with_a_new_head_and_lora(path, capsys):
             keras.ops.convert_to_numpy(layer.kernel), source.get_weights()[0]
         )
     np.testing.assert_equal(model.layers[-1].get_weights(), head)
+    assert layers[1].lora_kernel_a.numpy().any()
     assert "new_head" in capsys.readouterr().out and "new_head" in " ".join(loaded.skipped)
     if path == "run":
         assert len(loaded.skipped) == 4 and "lora_kernel_a" in loaded.skipped[0]

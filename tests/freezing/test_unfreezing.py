@@ -8,7 +8,7 @@ from keras import ops, optimizers
 from kerasx import freeze, scale_rates, unfreeze
 from kerasx.models import Supervised
 from tests.rates.models import EAGERLY, assert_close
-from tests.rates.test_factors import ALL
+from tests.rates.test_factors import ALL, exhaustive
 
 
 class Apart(keras.Model):
@@ -38,10 +38,7 @@ def train(model, steps):
     [
         (lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.05)), 1, Supervised, True),
         (lambda: optimizers.Nadam(0.05, gradient_accumulation_steps=2), 2, None, True),
-        *(
-            pytest.param(lambda k=k: k(0.05), 1, None, False, marks=pytest.mark.exhaustive)
-            for k in ALL
-        ),
+        *(pytest.param(lambda k=k: k(0.05), 1, None, False, marks=exhaustive) for k in ALL),
     ],
 )
 def test_it_equals_a_new_optimizer(make, batches, wrap, is_traced):
@@ -63,6 +60,20 @@ def test_it_equals_a_new_optimizer(make, batches, wrap, is_traced):
     assert_close(
         [*network.late.get_weights(), *network.early.get_weights()], [*after[0], *after[1]]
     )
+
+
+def test_loading_an_earlier_state_takes_the_counts_back():
+    (model := Apart()).compile(optimizers.Adam(0.05), "mse")
+    train(model, 2)
+    model.save_weights("early.weights.h5")
+    train(model, 6)
+    expected = model.get_weights()
+    for change in (freeze, unfreeze):
+        change(model, "late")
+        train(model, 1)
+    model.load_weights("early.weights.h5")
+    train(model, 6)
+    assert_close(model.get_weights(), expected)
 
 
 def test_a_schedule_and_a_factor_still_apply_to_the_first_update():

@@ -13,7 +13,7 @@ from tests.support import At, Crash, X, outcome, restart, train
 
 FACTORS = {"stem|block": 0.1, "stem": 0.01, "head/bias": 3}
 BY_VARIABLE = [0.01, 0.01, 0.1, 0.1, 0.1, 0.1, 1, 3]
-exhaustive = pytest.mark.exhaustive
+exhaustive = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def with_parameter_groups(weights, name, rates, clip=None, **arguments):
@@ -125,6 +125,8 @@ def test_factors_outlast_freezing_and_compiling_and_the_file_is_keras_s():
     assert_close(updates_of(model), [0.00125, 0.0025, 0.005, 0.02])
     model.compile(optimizers.Lion(0.1), "mse")
     assert_close(updates_of(model), [0.0125, 0.025, 0.05, 0.2])
+    with pytest.warns(KerasxWarning, match="built around"):
+        model(keras.Input((4,)))
     model.save("m.keras")
     assert b"kerasx" not in Path("m.keras").read_bytes()
     assert len(keras.models.load_model("m.keras").optimizer.variables) == 10

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from keras import optimizers
 
-from kerasx import KerasxWarning, find_learning_rate
+from kerasx import KerasxWarning, RateSweep, find_learning_rate
 from kerasx._fit._clock import clock_of
 from kerasx.models import Supervised
 from tests.support import Crash, X, Y, batches, bits, classifier, linear, outcome
@@ -76,6 +76,14 @@ def test_an_error_leaves_the_model_as_it_was():
     with pytest.raises(Exception, match=r"Crash|^$"):
         find_learning_rate(model, failing(), min_rate=0.01, verbose=0, shuffle=False)
     assert bits(model) == before and model.optimizer.get_config()["learning_rate"] < 0.06
+
+
+def test_noise_gets_no_suggestion_and_a_fall_within_it_does():
+    rng, rates = np.random.default_rng(0), np.geomspace(1e-7, 10, 100).tolist()
+    fall = np.interp(range(100), [40, 70, 90], [0, -0.4, 0.4])
+    for trend, expected in ((0, range(3)), (fall, range(49, 51))):
+        sweeps = (RateSweep(rates, list(2 + trend + rng.normal(0, 0.1, 100))) for _ in range(50))
+        assert sum(each.suggestion is not None for each in sweeps) in expected
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")

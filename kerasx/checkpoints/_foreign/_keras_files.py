@@ -111,16 +111,19 @@ def load_fitting(model: keras.Model, path: Path) -> list[str]:
     """Keras's own warnings say what it has left out."""
     optimizers = _places.optimizer_places(_places.layer_places(model)).values()
     slots = [variable for each in optimizers for variable in each.variables]
-    before = _values(slots)
+    # Keras would set both of LoRA's factors to zero, from where neither can learn.
+    adapters = [each for each in model.weights if each.name.startswith("lora_")]
+    before = _values([*slots, *adapters])
     with _open(path) as file:
         is_legacy = "layer_names" in file.attrs or "model_weights" in file
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         by_name = is_legacy and not path.name.endswith((".keras", ".weights.h5"))
         model.load_weights(path, skip_mismatch=True, **({"by_name": True} if by_name else {}))
-    _assign(slots, before)
+    _assign([*slots, *adapters], before)
     messages = (" ".join(str(n.message).split()) for n in caught if n.category is UserWarning)
-    return [each for each in messages if not each.startswith("Skipping variable loading")]
+    skipped = [each for each in messages if not each.startswith("Skipping variable loading")]
+    return skipped + [f"{each.path} is not in the checkpoint" for each in adapters]
 
 
 def _load_weights(model: keras.Model, path: Path) -> bool:

@@ -22,7 +22,7 @@ _OTHER = re.compile(
     r"|acc(uracy)?|loss|score|auc|iou|dice|map)[-_.= ]?$",
     re.IGNORECASE,
 )
-_PART_OF_WORD = re.compile(r"[a-z](?<!model)$", re.IGNORECASE)  # As in `yolov5`.
+_PART_OF_WORD = re.compile(r".[a-z](?<!model)$", re.IGNORECASE)  # As in `yolov5`.
 
 
 def family(name: str) -> tuple[str, ...]:

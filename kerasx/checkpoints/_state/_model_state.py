@@ -255,7 +255,7 @@ def _match_optimizers(
             elif optimizer.built:
                 _keras.unbuild_optimizer(optimizer)
         for leaf, steps in first_steps:
-            _keras.set_first_steps(leaf, steps)
+            _optimizers.set_first_steps(model, leaf, steps)
         raise
     return targets
 

@@ -48,8 +48,11 @@ def restore(
         _keras.set_rate_factor(variable, factors.get(place, 1.0))
     for name, optimizer in _optimizers_in(layers):
         steps = saved["first_steps"].get(name, {})
-        _keras.set_first_steps(optimizer, {id(variables[p]): step for p, step in steps.items()})
-    _rates.apply(model)
+        _optimizers.set_first_steps(
+            model, optimizer, {id(variables[p]): step for p, step in steps.items()}
+        )
+    if changed:
+        _rates.apply(model)
     _optimizers.retrace(model)
 
 
