@@ -45,7 +45,7 @@ class LateWriter:
         now = {
             id(each): np.array(_arrays.view(each) if _arrays.is_array(each) else each)
             for each in parts.values()
-            if id(each) not in keys or not each.shape or _sharded.is_sharded(each)
+            if id(each) not in keys or not len(each.shape) or _sharded.is_sharded(each)
         }
 
         def write(arrays: Arrays, path: Path) -> None:

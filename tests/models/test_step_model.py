@@ -330,7 +330,8 @@ def test_a_failed_step_leaves_the_model_as_it_was():
     ]
     model.evaluate(X, TARGETS, batch_size=64, verbose=0)
     for number, fail in enumerate(failures):
-        with pytest.raises((ValueError, NotImplementedError)):
+        # In a graph that TensorFlow has traced for any shape, the error is its own.
+        with pytest.raises(Exception, match=r"shape|size-incompatible|call"):
             fail()
         kernel, bias = model.get_weights()
         model.set_weights([kernel, bias + number])
