@@ -42,6 +42,11 @@ def run_quickly(function, *arguments, **keywords):
     function(*arguments, **keywords)
 
 
+def same_on_every_backend(test):
+    """For logic in which no backend takes part. CI runs it once, and `make test-all` on each."""
+    return pytest.mark.slow(pytest.mark.exhaustive(test))
+
+
 def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"exists only on {backends}")
 

@@ -11,7 +11,17 @@ import pytest
 
 from kerasx import KerasxWarning, checkpoints
 from kerasx.callbacks import ModelCheckpoint
-from tests.support import VALIDATION, Scripted, X, Y, linear, names_in, restart, train
+from tests.support import (
+    VALIDATION,
+    Scripted,
+    X,
+    Y,
+    linear,
+    names_in,
+    restart,
+    same_on_every_backend,
+    train,
+)
 
 SOMETIMES = {"validation_data": VALIDATION, "validation_freq": 2}
 
@@ -35,6 +45,7 @@ def test_an_epoch_without_validation_never_replaces_the_best(name):
     assert (checkpoints.best("run").epoch, checkpoints.latest("run").epoch) == (2, 5)
 
 
+@same_on_every_backend
 def test_a_save_without_the_monitored_value_keeps_a_file_that_a_threshold_stands_for():
     Path("best.keras").write_text("an earlier best")
     saving = {"save_best_only": True, "initial_value_threshold": 0.1}
@@ -43,6 +54,7 @@ def test_a_save_without_the_monitored_value_keeps_a_file_that_a_threshold_stands
     assert Path("best.keras").read_text() == "an earlier best"
 
 
+@same_on_every_backend
 def test_a_placeholder_that_an_epoch_lacks_reads_nan():
     history = train(linear(), "run/{epoch}-{val_loss:.1f}.keras", epochs=2, **SOMETIMES)
     second = f"2-{history.history['val_loss'][0]:.1f}.keras"
@@ -52,6 +64,7 @@ def test_a_placeholder_that_an_epoch_lacks_reads_nan():
 
 
 @pytest.mark.parametrize("key", ["eval/iou", "iou@0.5", "f1[cat]", "top 5"])
+@same_on_every_backend
 def test_any_log_key_is_a_placeholder(key):
     filepath = f"run/{{epoch}}-{{{key}:.2f}}.keras"
     for epochs in (1, 2):
@@ -69,6 +82,7 @@ def test_a_whole_model_under_a_name_for_weights_opens_in_both_ways():
 
 
 @pytest.mark.filterwarnings("ignore:This run has completed")
+@same_on_every_backend
 def test_a_link_stays_and_its_target_is_written():
     Path("elsewhere").mkdir()
     Path("m.keras").symlink_to("elsewhere/blob")
@@ -84,6 +98,7 @@ def test_a_link_stays_and_its_target_is_written():
     assert names_in("elsewhere") == ["blob"]
 
 
+@same_on_every_backend
 def test_a_mount_that_refuses_permissions_links_and_syncing_folders(monkeypatch):
     def refuse(*arguments, **keywords):
         raise OSError(errno.EPERM, "Operation not permitted")

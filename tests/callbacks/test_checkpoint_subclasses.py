@@ -7,7 +7,7 @@ import pytest
 from kerasx import KerasxWarning, checkpoints
 from kerasx.callbacks import ModelCheckpoint
 from tests.drop_in.scripts import assert_drop_in, files_in, result_of
-from tests.support import Scripted, X, Y, linear
+from tests.support import Scripted, X, Y, linear, same_on_every_backend
 
 SCORES = [0.5, 0.1, 0.8, 0.05]
 
@@ -73,6 +73,7 @@ class SavesAPart:
         *(SavesAtItsOwnBatches, ChangesItsMonitor, SavesAPart),
     ],
 )
+@same_on_every_backend
 def test_a_subclass_writes_what_it_would_under_keras(mixin):
     def script(setup):
         subclass = type("Mine", (mixin, setup.library), {})

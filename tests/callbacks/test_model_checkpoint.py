@@ -21,6 +21,7 @@ from tests.support import (
     linear,
     names_in,
     outcome,
+    same_on_every_backend,
     train,
 )
 
@@ -74,6 +75,7 @@ def test_the_files_are_those_of_keras(name, arguments, steps_per_execution):
         np.testing.assert_equal(*weights)
 
 
+@same_on_every_backend
 def test_a_failed_write_leaves_the_file_before_it():
     model = linear()
     train(model, "run/m.keras", epochs=1)
@@ -106,11 +108,13 @@ def test_the_best_value_outlives_a_restart(capsys):
     assert "Epoch 3: score did not improve from 0.10000" in printed
 
 
+@same_on_every_backend
 def test_nan_is_never_the_best():
     train(linear(), before=[Scripted([float("nan"), 2.0, 3.0])], saving=BY_SCORE)
     assert checkpoints.best("run").epoch == 2
 
 
+@same_on_every_backend
 def test_a_changed_monitor_starts_a_new_best():
     train(linear(), before=[Scripted(SCORES)], saving=BY_SCORE, epochs=2)
     with pytest.warns(KerasxWarning, match="kept the best by score"):
@@ -118,6 +122,7 @@ def test_a_changed_monitor_starts_a_new_best():
     assert checkpoints.best("run").epoch == 3
 
 
+@same_on_every_backend
 def test_max_to_keep_prunes_only_its_own_files():
     Path("run").mkdir()
     Path("run/notes.txt").write_text("mine")
@@ -136,6 +141,7 @@ def test_max_to_keep_prunes_only_its_own_files():
     assert Path("run/notes.txt").read_text() == "mine"
 
 
+@same_on_every_backend
 def test_every_n_epochs_counts_from_the_start_of_the_run():
     for epochs in (2, 12):
         train(linear(), "run/{epoch:02d}.keras", saving={"every_n_epochs": 5}, epochs=epochs)
@@ -143,6 +149,7 @@ def test_every_n_epochs_counts_from_the_start_of_the_run():
     assert saved_epochs("run") == [10, 12]
 
 
+@same_on_every_backend
 def test_resume_false_refuses_a_run_and_overwrite_replaces_it():
     filepath = "run/{epoch}.keras"
     train(linear(), filepath, saving={"resume": False})
@@ -156,6 +163,7 @@ def test_resume_false_refuses_a_run_and_overwrite_replaces_it():
     assert saved_epochs("run") == [1]
 
 
+@same_on_every_backend
 def test_metadata_is_kept_and_a_change_is_named():
     metadata = {
         "note": "007 é",
@@ -196,6 +204,7 @@ def test_several_checkpoints_agree_on_one_resume():
 
 
 @pytest.mark.parametrize("name", ["états", "cp [{epoch:02d}] é.keras"])
+@same_on_every_backend
 def test_awkward_paths_and_a_moved_run(name):
     first, moved = Path("my run [1] (é)"), Path("moved [*]")
     train(linear(), first / name, epochs=2, saving={"max_to_keep": 1})
@@ -242,6 +251,7 @@ class Unsaveable(Scripted):
         return {"inner": [object()]}
 
 
+@same_on_every_backend
 def test_bad_setups_fail_before_training_and_leave_nothing():
     model, odd = linear(), Unsaveable([])
     Path("file").touch()

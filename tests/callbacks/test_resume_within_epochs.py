@@ -25,6 +25,7 @@ from tests.support import (
     kill,
     linear,
     outcome,
+    same_on_every_backend,
     stop_at,
     train,
 )
@@ -200,7 +201,7 @@ def test_the_programs_own_handler_runs_and_fit_does_not_return():
     assert checkpoints.current_epoch("run") == 3
 
 
-@pytest.mark.slow
+@same_on_every_backend
 def test_ctrl_c_ends_a_script_by_that_signal(tmp_path):
     script = f"from tests import children; children.full_run({str(tmp_path)!r}, 0, 2, batch=2)"
     result = subprocess.run(

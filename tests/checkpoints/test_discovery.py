@@ -8,7 +8,16 @@ import pytest
 
 from kerasx import checkpoints
 from tests import children
-from tests.support import ROOT, VALIDATION, X, bits, classifier, linear, train
+from tests.support import (
+    ROOT,
+    VALIDATION,
+    X,
+    bits,
+    classifier,
+    linear,
+    same_on_every_backend,
+    train,
+)
 
 
 def test_nothing_there():
@@ -20,6 +29,7 @@ def test_nothing_there():
         checkpoints.restore(linear(), "nowhere")
 
 
+@same_on_every_backend
 def test_a_run_is_found_by_its_filepath_or_its_folder():
     history = train(linear(), "run/cp-{epoch}.keras", validation_data=VALIDATION).history
     latest = checkpoints.latest("run")
@@ -32,6 +42,7 @@ def test_a_run_is_found_by_its_filepath_or_its_folder():
     assert last.split()[:3] == ["3", "15", f"{history['loss'][-1]:.4g}"]
 
 
+@same_on_every_backend
 def test_a_folder_of_different_runs_is_ambiguous():
     for name in ("runs/a", "runs/b"):
         train(linear(), name, epochs=1)
@@ -69,6 +80,7 @@ def test_restore_reaches_what_normalization_has_learned():
 
 
 @pytest.mark.parametrize("document", ["kerasx.json", "epoch-0001-step-00000005/state.json"])
+@same_on_every_backend
 def test_a_newer_format_is_refused(document):
     train(linear(), epochs=1)
     path = Path("run", document)

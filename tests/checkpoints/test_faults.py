@@ -22,6 +22,7 @@ from tests.support import (
     linear,
     names_in,
     outcome,
+    same_on_every_backend,
     start_process,
     train,
 )
@@ -51,6 +52,7 @@ def test_a_damaged_state_gives_a_warning_and_the_one_before(damage, file):
     assert [each.epoch for each in checkpoints.list_checkpoints("run")] == [2, 3]
 
 
+@same_on_every_backend
 def test_no_flipped_bit_goes_unnoticed(monkeypatch):
     monkeypatch.setattr(_checksums, "_BLOCK", 1000)
     train(linear(), epochs=1)
@@ -71,6 +73,7 @@ def test_no_flipped_bit_goes_unnoticed(monkeypatch):
             flip_a_bit(path, *flip)
 
 
+@same_on_every_backend
 def test_with_no_sound_state_the_run_does_not_start():
     train(linear(), epochs=2)
     for path in Path("run").glob("*/arrays.safetensors"):
@@ -83,6 +86,7 @@ def test_with_no_sound_state_the_run_does_not_start():
     assert train(linear(), saving={"resume": "overwrite"}, epochs=1).epoch == [0]
 
 
+@same_on_every_backend
 def test_a_damaged_record_of_the_start_is_mended():
     train(linear(), epochs=1)
     truncate(Path("run/kerasx.json"))
@@ -91,6 +95,7 @@ def test_a_damaged_record_of_the_start_is_mended():
     assert checkpoints.current_epoch("run") == 2
 
 
+@same_on_every_backend
 def test_a_full_disk_raises_in_fit_and_leaves_the_earlier_states(tmp_path):
     assert in_process(children.fill_the_disk, tmp_path / "run") == 3
     assert [each.epoch for each in checkpoints.list_checkpoints("run")] == [1, 2]
@@ -98,6 +103,7 @@ def test_a_full_disk_raises_in_fit_and_leaves_the_earlier_states(tmp_path):
 
 
 @pytest.mark.parametrize("large", [0, 1 << 30])
+@same_on_every_backend
 def test_each_file_is_synced_before_it_gets_its_name(monkeypatch, large):
     monkeypatch.setattr(_keras_file, "_LARGE_MODEL", large)
     synced, committed = set(), []
@@ -130,6 +136,7 @@ def test_training_goes_on_during_a_write_whose_copy_it_can_not_reach(monkeypatch
     np.testing.assert_equal(model.get_weights(), first.get_weights())
 
 
+@same_on_every_backend
 def test_a_failure_of_the_last_write_is_raised(monkeypatch):
     def fail(*arguments):
         raise OSError("Input/output error")
@@ -139,6 +146,7 @@ def test_a_failure_of_the_last_write_is_raised(monkeypatch):
         train(linear(), epochs=1)
 
 
+@same_on_every_backend
 def test_a_second_process_is_refused_and_a_dead_ones_lock_does_not_block(tmp_path):
     holder, note = start_process(children.hold_folder, tmp_path / "run"), Path("run/child")
     try:
@@ -182,7 +190,7 @@ def assert_whole(folder):
     return checkpoints.list_checkpoints(folder)[-1].step
 
 
-@pytest.mark.slow
+@same_on_every_backend
 def test_a_kill_at_each_stage_of_a_commit_loses_nothing(tmp_path):
     whole, steps = children.small_run("whole"), []
     for number in itertools.count(1):
@@ -198,8 +206,7 @@ def test_a_kill_at_each_stage_of_a_commit_loses_nothing(tmp_path):
     assert (steps.count(2) >= 7, steps.count(3) >= 5) == (True, True)
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_hundred_kills_at_random_moments_lose_nothing(tmp_path):
     rng, steps, epochs = random.Random(0), [], 60
     children.small_run("run", epochs=1)

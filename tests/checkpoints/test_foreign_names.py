@@ -20,7 +20,7 @@ from kerasx.checkpoints import (
     restore,
 )
 from tests.checkpoints.tf2_models import small
-from tests.support import ROOT, linear, train
+from tests.support import ROOT, linear, same_on_every_backend, train
 
 OLD = ROOT / "tests/fixtures/tf2"
 
@@ -66,6 +66,7 @@ def put(name):
     ],
     ids=lambda each: next(iter(each)),
 )
+@same_on_every_backend
 def test_a_number_is_an_epoch_only_where_the_name_says_so(epochs, suffix):
     for name in epochs:
         put(name + suffix)
@@ -83,6 +84,7 @@ def test_a_file_without_an_epoch_is_named_and_can_be_restored(name):
     assert restore(small(), ".").path.name == name
 
 
+@same_on_every_backend
 def test_the_best_by_a_misspelt_monitor_is_an_error():
     train(linear(), epochs=1, saving={"monitor": "loss"})
     with pytest.raises(ValueError, match=r"one of \['loss'\].*monitor='typo'"):
@@ -110,6 +112,7 @@ def make_something(name, rng):
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
+@same_on_every_backend
 def test_any_names_give_a_checkpoint_or_a_checkpoint_error(seed):
     rng, model, restored = random.Random(seed), small(), 0
     readers = [current_epoch, best, list_checkpoints, lambda path: load_tf_weights(model, path)]
@@ -133,6 +136,7 @@ def test_any_names_give_a_checkpoint_or_a_checkpoint_error(seed):
 
 
 @pytest.mark.parametrize("suffix", [".hdf5", ".ckpt.index"])
+@same_on_every_backend
 def test_listing_takes_as_much_work_for_each_file_of_many(suffix):
     """Calls are counted, as times vary. Every other file is alone of its kind."""
 

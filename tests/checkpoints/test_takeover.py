@@ -9,7 +9,7 @@ import pytest
 
 from kerasx import KerasxWarning, checkpoints
 from kerasx.callbacks import ModelCheckpoint
-from tests.support import Scripted, X, Y, bits, files_under, linear, names_in
+from tests.support import Scripted, X, Y, bits, files_under, linear, names_in, same_on_every_backend
 
 WEIGHTS = "run/cp-{epoch:03d}.weights.h5"
 
@@ -59,6 +59,7 @@ def test_an_unbuilt_model_with_a_scheduler():
     assert run(ModelCheckpoint, WEIGHTS, 1, epochs=3) == run(ModelCheckpoint, "whole", 0, epochs=3)
 
 
+@same_on_every_backend
 def test_the_best_is_read_from_the_names():
     filepath, scores = "run/{epoch}-{score:.1f}.keras", Scripted([0.5, 0.2, 0.3, 0.4, 0.1])
     best = {"monitor": "score", "mode": "min", "save_best_only": True}
@@ -69,6 +70,7 @@ def test_the_best_is_read_from_the_names():
     assert names_in("run", "*.keras") == ["1-0.5.keras", "2-0.2.keras", "5-0.1.keras"]
 
 
+@same_on_every_backend
 def test_a_half_written_file_is_passed_over():
     fit(linear(), keras.callbacks.ModelCheckpoint, WEIGHTS, epochs=2)
     newest = Path("run/cp-002.weights.h5")
@@ -77,6 +79,7 @@ def test_a_half_written_file_is_passed_over():
         assert fit(linear(), ModelCheckpoint, WEIGHTS, epochs=3).epoch == [1, 2]
 
 
+@same_on_every_backend
 def test_its_own_file_without_a_state_is_not_taken_over():
     fit(linear(), keras.callbacks.ModelCheckpoint, WEIGHTS, epochs=1)
     fit(linear(), ModelCheckpoint, WEIGHTS, epochs=2)
@@ -85,6 +88,7 @@ def test_its_own_file_without_a_state_is_not_taken_over():
     assert fit(linear(), ModelCheckpoint, WEIGHTS, epochs=3).epoch == [1, 2]
 
 
+@same_on_every_backend
 def test_refusals_change_nothing():
     fit(linear(), keras.callbacks.ModelCheckpoint, WEIGHTS, epochs=1)
     before = files_under("run")
@@ -99,6 +103,7 @@ def test_refusals_change_nothing():
     assert files_under("run") == before
 
 
+@same_on_every_backend
 def test_what_can_not_be_taken_over_is_said(capsys):
     fit(linear(), keras.callbacks.ModelCheckpoint, WEIGHTS, epochs=1)
     fit(linear(0, keras.optimizers.Adam()), ModelCheckpoint, WEIGHTS, epochs=2)
@@ -113,6 +118,7 @@ def test_what_can_not_be_taken_over_is_said(capsys):
 
 
 @pytest.mark.parametrize("append", [False, True])
+@same_on_every_backend
 def test_a_tracked_log_keeps_its_rows(append):
     log = keras.callbacks.CSVLogger("log.csv", append=append)
     fit(linear(), keras.callbacks.ModelCheckpoint, WEIGHTS, log, epochs=3)
@@ -146,11 +152,13 @@ def test_the_epoch_is_the_number_that_varies(name):
         ("model-0.95.keras", None),
     ],
 )
+@same_on_every_backend
 def test_epochs_in_the_names_of_a_folder(name, epoch):
     Path(name).touch()
     assert [each.epoch for each in checkpoints.list_checkpoints(".")] == [epoch] * bool(epoch)
 
 
+@same_on_every_backend
 def test_a_folder_takes_over_the_files_of_keras_but_not_those_of_kerasx():
     fit(linear(), keras.callbacks.ModelCheckpoint, "theirs/cp-{epoch}.keras", epochs=1)
     assert fit(linear(), ModelCheckpoint, "theirs", epochs=2).epoch == [1]

@@ -5,10 +5,10 @@ from pathlib import Path
 import keras
 import pytest
 
-from kerasx import KerasxWarning, checkpoints
+from kerasx import KerasxWarning, _keras, checkpoints
 from tests.checkpoints.test_faults import flip_a_bit
 from tests.cloud.runs import mostly_frozen, run, size_of
-from tests.support import At, bits, restart
+from tests.support import At, bits, restart, same_on_every_backend
 
 
 class Written(keras.callbacks.Callback):
@@ -52,6 +52,7 @@ def test_an_assignment_to_a_frozen_variable_is_saved(name):
     variable = getattr(model.layers[1], name)
 
     def nudge():
+        _keras.sync_state(model)
         values = variable.numpy()
         values.flat[-1] += 1e-6
         variable.assign(values)
@@ -64,8 +65,7 @@ def test_an_assignment_to_a_frozen_variable_is_saved(name):
     assert not seen
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_any_one_damaged_file_leaves_a_state_and_a_resume_does_not_pass_it_on():
     expected = run("whole", None, model=mostly_frozen(), epochs=8)
     run("run", None, model=mostly_frozen())
@@ -81,8 +81,7 @@ def test_any_one_damaged_file_leaves_a_state_and_a_resume_does_not_pass_it_on():
 
 
 @pytest.mark.parametrize("has_links", [True, False])
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_copied_run_or_state_is_whole(monkeypatch, has_links):
     def refuse(*paths):
         raise PermissionError

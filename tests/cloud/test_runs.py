@@ -16,7 +16,7 @@ from kerasx.callbacks import ModelCheckpoint
 from tests.cloud.runs import mostly_frozen, new_machine, run, size_of, stock
 from tests.cloud.servers import KEY, SECRET, free_port, options_for
 from tests.drop_in.scripts import files_in
-from tests.support import At, Crash, X, Y, bits, linear, outcome, stop_at
+from tests.support import At, Crash, X, Y, bits, linear, outcome, same_on_every_backend, stop_at
 from tests.tuning import searches
 
 
@@ -71,8 +71,7 @@ def test_the_functions_take_urls(minio, bucket):
         checkpoints.restore(model, f"{bucket}/typo", **given)
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_run_of_keras_s_callback_is_taken_over(minio, s3, bucket):
     stock("stock/{epoch}.keras", epochs=2)
     s3.put("stock", f"{bucket}/run", recursive=True)
@@ -81,8 +80,7 @@ def test_a_run_of_keras_s_callback_is_taken_over(minio, s3, bucket):
     assert outcome(model) == outcome(local) and model.history.epoch == [2]
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_restarted_script_finds_each_phase_s_file(minio, s3, bucket):
     def script(filepath, options, *others):
         model, seen = linear(), []
@@ -106,8 +104,7 @@ def test_a_restarted_script_finds_each_phase_s_file(minio, s3, bucket):
         assert script(f"{bucket}/local/m.weights.h5", minio.options) == expected
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_pause_within_an_epoch_and_an_overwrite(minio, s3, bucket):
     url, saving = f"{bucket}/{{epoch}}.keras", {"max_to_keep": 1}
     run(url, minio.options, stop_at(batch=5), ignore=[], **saving)
@@ -125,8 +122,7 @@ def test_a_pause_within_an_epoch_and_an_overwrite(minio, s3, bucket):
 @pytest.mark.parametrize(
     "damaged", ["epoch-0003*/arrays.*", "epoch-0003*/state.json", "pieces-a/*"]
 )
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_damaged_object_leaves_a_state_to_fall_back_to(minio, s3, bucket, damaged):
     expected = run("whole", None, model=mostly_frozen())
     run(f"{bucket}/run", minio.options, model=mostly_frozen(), epochs=3, background=False)
@@ -140,8 +136,7 @@ def test_a_damaged_object_leaves_a_state_to_fall_back_to(minio, s3, bucket, dama
     assert [each.epoch for each in listed] == [4, 5, 6]
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_frozen_weights_are_uploaded_twice_and_a_copy_of_the_bucket_is_whole(relay, s3, bucket):
     sent, model = [], mostly_frozen()
     note = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: sent.append(relay.sent))
@@ -157,8 +152,7 @@ def test_frozen_weights_are_uploaded_twice_and_a_copy_of_the_bucket_is_whole(rel
     assert len(list(Path("copy").glob("pieces-*"))) == 1, "that of the best state"
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_readers_in_the_training_process_disturb_nothing(tmp_path):
     url, is_over, epochs = f"memory://readers{tmp_path}", threading.Event(), []
     run(f"{url}-other/m.keras", None, epochs=2)
@@ -180,8 +174,7 @@ def test_readers_in_the_training_process_disturb_nothing(tmp_path):
     assert len(set(epochs)) > 2 and {other for _, other in epochs} == {2}
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_subclass_can_read_the_best_file_on_a_new_machine(tmp_path):
     class LoadsBest(ModelCheckpoint):
         def on_train_end(self, logs=None):
@@ -193,8 +186,7 @@ def test_a_subclass_can_read_the_best_file_on_a_new_machine(tmp_path):
     assert run(url, None, library=LoadsBest, save_best_only=True)[0] == bits(best)
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_store_that_can_not_be_used_is_an_error_before_training(minio, bucket):
     for url, options, cause in [
         (bucket, options_for(minio.port, "wrong-secret"), "Could not list.*[Ss]ignature"),
@@ -223,8 +215,7 @@ def test_a_local_and_a_remote_checkpoint_do_not_share_a_fit():
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("kind", ["RandomSearch", "Hyperband"])
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_a_search_goes_on_on_a_new_machine(minio, s3, bucket, kind):
     def interrupt():
         raise KeyboardInterrupt

@@ -32,6 +32,7 @@ from tests.support import (
     linear,
     outcome,
     restart,
+    same_on_every_backend,
 )
 
 
@@ -103,6 +104,7 @@ def test_a_process_that_is_killed_twice(tmp_path):
 
 
 @pytest.mark.parametrize("position", [3, 8])
+@same_on_every_backend
 def test_the_checkpoint_may_be_anywhere_in_the_list(position):
     assert_drop_in(lambda setup: with_everything(setup, position), 13)
 
@@ -136,6 +138,7 @@ def stopped_by(make_stopper):
         (lambda patience: keras.callbacks.EarlyStopping(min_delta=10, patience=patience), 1, 3),
     ],
 )
+@same_on_every_backend
 def test_a_stopped_run_stays_stopped_until_its_limit_is_lifted(stopper, tight, loose):
     script = stopped_by(lambda: stopper(tight))
     expected = assert_drop_in(script, 4)
@@ -158,6 +161,7 @@ class Timer(keras.callbacks.Callback):
         self.epochs += 1
 
 
+@same_on_every_backend
 def test_only_what_training_has_changed_is_restored_and_ignore_leaves_one_out():
     for epochs, label in [(1, "first"), (2, "second")]:
         timers, before = [Timer(label), Timer(label)], time.time()
@@ -167,6 +171,7 @@ def test_only_what_training_has_changed_is_restored_and_ignore_leaves_one_out():
     assert timers[0].start >= before
 
 
+@same_on_every_backend
 def test_an_attribute_that_can_not_be_saved_is_named_once_and_on_resume(capsys):
     class Cycling(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
@@ -182,6 +187,7 @@ def test_an_attribute_that_can_not_be_saved_is_named_once_and_on_resume(capsys):
     assert "Not restored: Cycling.rates (it can't be saved)" in capsys.readouterr().out
 
 
+@same_on_every_backend
 def test_a_bar_that_each_epoch_makes_and_a_logger_are_left_alone():
     class Bar(keras.callbacks.Callback):
         def __init__(self, shared):
@@ -208,6 +214,7 @@ def test_a_bar_that_each_epoch_makes_and_a_logger_are_left_alone():
     assert_drop_in(script, 8)
 
 
+@same_on_every_backend
 def test_a_container_that_would_lose_its_class_is_named():
     class Dating(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
@@ -217,6 +224,7 @@ def test_a_container_that_would_lose_its_class_is_named():
         linear().fit(X, Y, callbacks=[ModelCheckpoint("run"), Dating()], verbose=0)
 
 
+@same_on_every_backend
 def test_a_log_that_other_runs_append_to_keeps_their_rows():
     def fit(name, epochs, *crash):
         restart()
@@ -232,6 +240,7 @@ def test_a_log_that_other_runs_append_to_keeps_their_rows():
     assert [row.split(",")[0] for row in rows] == ["epoch", "0", "1", "0", "1", "2"]
 
 
+@same_on_every_backend
 def test_added_and_removed_callbacks_are_named(capsys):
     for epochs, other in [(1, Timer("")), (2, keras.callbacks.EarlyStopping("loss"))]:
         linear().fit(X, Y, epochs=epochs, callbacks=[ModelCheckpoint("run"), other], verbose=0)
@@ -239,6 +248,7 @@ def test_added_and_removed_callbacks_are_named(capsys):
     assert "EarlyStopping (not in the checkpoint), Timer (no longer in the script)" in line
 
 
+@same_on_every_backend
 def test_a_list_of_the_scripts_own_and_a_callback_that_wraps_the_checkpoint():
     def script(setup):
         model = linear()
@@ -308,6 +318,7 @@ def test_an_edited_learning_rate_can_be_forced_once():
     assert history["learning_rate"] == [1 / 16, 1 / 32, 1 / 8, 1 / 16]
 
 
+@same_on_every_backend
 def test_a_schedule_may_take_the_place_of_a_rate():
     schedule = keras.optimizers.schedules.PiecewiseConstantDecay([1], [0.0625, 0.0])
     for epochs, rate in [(1, 0.0625), (2, schedule)]:
@@ -321,6 +332,7 @@ def test_a_schedule_may_take_the_place_of_a_rate():
     assert model.optimizer.iterations.numpy() == 4
 
 
+@same_on_every_backend
 def test_what_grows_with_the_run_is_not_written_again():
     def fit(filepath, epochs):
         log = keras.callbacks.CSVLogger(f"{filepath}.csv")

@@ -12,7 +12,17 @@ from kerasx import KerasxWarning, checkpoints
 from kerasx.callbacks import ModelCheckpoint
 from tests.data.recorder import ROWS, recorder, rows_seen
 from tests.drop_in.scripts import assert_drop_in, run
-from tests.support import BACKEND, VALIDATION, At, Crash, X, Y, linear, restart
+from tests.support import (
+    BACKEND,
+    VALIDATION,
+    At,
+    Crash,
+    X,
+    Y,
+    linear,
+    restart,
+    same_on_every_backend,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Your input ran out")
 
@@ -203,6 +213,7 @@ def test_arrays_are_not_read_again_and_a_dataset_only_within_its_epoch():
 
 
 @pytest.mark.parametrize("crash", [6, 8, 11])
+@same_on_every_backend
 def test_data_that_gives_other_batches_is_named_with_the_remedy(crash, capsys):
     def script(seed):
         return script_of(lambda: {"x": generate(rng=np.random.default_rng(seed)), **steps})
@@ -216,6 +227,7 @@ def test_data_that_gives_other_batches_is_named_with_the_remedy(crash, capsys):
     assert "kerasx.data.Resumable" in line
 
 
+@same_on_every_backend
 def test_an_attribute_of_a_dataset_that_can_not_be_saved_is_named(capsys):
     class Sampler:
         draws = 0
@@ -257,6 +269,7 @@ def test_another_batch_size_or_number_of_rows_starts_the_epoch_again(
     assert change in line and "so epoch 1 starts again" in line
 
 
+@same_on_every_backend
 def test_arrays_with_other_values_are_named(capsys):
     for epochs in (1, 2):
         restart()

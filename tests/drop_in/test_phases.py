@@ -11,7 +11,7 @@ from kerasx.callbacks import ModelCheckpoint, TensorBoard
 from tests.drop_in.scripts import assert_drop_in, files_in, result_of, run
 from tests.drop_in.test_data import Reshuffling, generate, tf_rows
 from tests.events import everything
-from tests.support import VALIDATION, At, Crash, X, Y, bits, linear, names_in
+from tests.support import VALIDATION, At, Crash, X, Y, bits, linear, names_in, same_on_every_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Skipping variable")
 
@@ -102,6 +102,7 @@ def test_folds_on_one_file():
     assert last == expected[0][2], "a script may leave out the folds that it has scored"
 
 
+@same_on_every_backend
 def test_new_models_on_the_same_data_are_each_trained():
     def ensemble(setup):
         results, save = [], setup.checkpoint("{epoch}.keras")
@@ -114,6 +115,7 @@ def test_new_models_on_the_same_data_are_each_trained():
     assert_drop_in(ensemble, 14, 9)
 
 
+@same_on_every_backend
 def test_a_sweep_whose_models_differ_only_in_settings_and_of_which_one_fails():
     def sweep(setup):
         results = []
@@ -128,6 +130,7 @@ def test_a_sweep_whose_models_differ_only_in_settings_and_of_which_one_fails():
     assert run(sweep, "ours")[0] == run(sweep, "stock", keras.callbacks.ModelCheckpoint)[0]
 
 
+@same_on_every_backend
 def test_a_fit_that_the_run_is_past_returns_its_own_history(capsys):
     def script(setup):
         model, done = linear(), 0
@@ -142,6 +145,7 @@ def test_a_fit_that_the_run_is_past_returns_its_own_history(capsys):
     assert "Not restored: the weights that this `fit` ended with" in capsys.readouterr().out
 
 
+@same_on_every_backend
 def test_a_restarted_script_sees_the_run_as_each_phase_left_it():
     def script(setup):
         seen = []
@@ -171,6 +175,7 @@ def test_later_fits_of_one_phase_get_the_data_as_in_keras():
         assert_drop_in(script, 8, 11)
 
 
+@same_on_every_backend
 def test_more_epochs_for_a_phase_that_is_over_are_named():
     def script(epochs):
         def fits(setup):
@@ -186,6 +191,7 @@ def test_more_epochs_for_a_phase_that_is_over_are_named():
     assert checkpoints.current_epoch("run") == 2
 
 
+@same_on_every_backend
 def test_a_cell_that_was_interrupted_in_its_second_phase_is_run_again():
     script = transfer_learning("arrays", True, False)
     expected, _ = run(script, "stock", keras.callbacks.ModelCheckpoint)
@@ -194,6 +200,7 @@ def test_a_cell_that_was_interrupted_in_its_second_phase_is_run_again():
     assert run(script, "ours", is_new_process=False) == (expected, [2, 3, 4, 0, 1, 2, 3, 4])
 
 
+@same_on_every_backend
 def test_tensorboard_counts_on_through_the_phases():
     def script(setup):
         model = linear()
@@ -213,5 +220,6 @@ def test_tensorboard_counts_on_through_the_phases():
     assert run(script, "parts")[0] == run(script, "whole")[0]
 
 
+@same_on_every_backend
 def test_a_log_that_was_resumed_has_its_header_in_the_next_phase():
     assert_drop_in(transfer_learning("arrays", False, False), 8)

@@ -7,7 +7,7 @@ import pytest
 from kerasx import checkpoints, freeze, unfreeze
 from kerasx.callbacks import FreezeSchedule
 from tests.rates.models import EAGERLY, fit, network
-from tests.support import At, Crash, classifier, outcome, restart, train
+from tests.support import At, Crash, classifier, outcome, restart, same_on_every_backend, train
 
 
 def test_layers_lists_classes_and_variables():
@@ -64,6 +64,7 @@ def test_a_long_report_names_every_block():
     assert max(map(len, text.splitlines())) <= 100
 
 
+@same_on_every_backend
 def test_a_schedule_with_exclusions_prints_its_stages_and_resumes(capsys):
     def script(folder, *others):
         restart()

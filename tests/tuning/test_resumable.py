@@ -24,6 +24,7 @@ from tests.support import (
     exit_code_of,
     in_process,
     names_in,
+    same_on_every_backend,
     start_process,
 )
 from tests.tuning.searches import (
@@ -86,6 +87,7 @@ class Formula(keras_tuner.HyperModel):
         ("BayesianOptimization", {"max_trials": 4, "num_initial_points": 2}),
     ],
 )
+@same_on_every_backend
 def test_an_interruption_at_any_write_leaves_the_trials_of_keras_tuner(
     kind, arguments, monkeypatch
 ):
@@ -179,6 +181,7 @@ class TwoPhases(keras_tuner.HyperModel):
         return model.evaluate(*VALIDATION, verbose=0)
 
 
+@same_on_every_backend
 def test_a_hypermodel_with_its_own_fits():
     def run(folder, kill_at=(), **arguments):
         tuner = tuner_in(folder, hypermodel=TwoPhases(folder), max_trials=1, **arguments)
@@ -193,6 +196,7 @@ def test_a_hypermodel_with_its_own_fits():
     assert epochs_begun("parts") == 11
 
 
+@same_on_every_backend
 def test_it_goes_on_with_a_search_that_keras_tuner_began(capsys):
     stock = tuner_in("search", "Hyperband", library=keras_tuner)
     fit = {"validation_data": VALIDATION, "verbose": 0}
@@ -209,6 +213,7 @@ def test_it_goes_on_with_a_search_that_keras_tuner_began(capsys):
     assert capsys.readouterr().out.count("Score: ") == 4
 
 
+@same_on_every_backend
 def test_a_retry_starts_over_with_other_numbers():
     draws = []
 
@@ -243,6 +248,7 @@ def test_callbacks_survive_a_deep_copy_after_use():
     assert model.fit(data, epochs=2, callbacks=copies, verbose=0).epoch == [0, 1]
 
 
+@same_on_every_backend
 def test_a_stock_tuner_is_refused_before_it_trains():
     listed = [Tally("search"), callbacks.ModelCheckpoint("run")]
     with pytest.raises(FatalError, match=r"Use a tuner from `kerasx\.tuning`"):
@@ -261,7 +267,7 @@ def test_bad_input():
         tuner_in("search", "Hyperband")
 
 
-@pytest.mark.slow
+@same_on_every_backend
 def test_a_chief_and_two_workers_of_which_one_is_killed():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -281,6 +287,7 @@ def test_a_chief_and_two_workers_of_which_one_is_killed():
     assert trials == alone and weights == alone_weights
 
 
+@same_on_every_backend
 def test_each_fold_of_a_trial_is_trained():
     class Folds(kerasx.tuning.RandomSearch):
         def run_trial(self, trial, **arguments):
@@ -293,6 +300,7 @@ def test_each_fold_of_a_trial_is_trained():
     assert epochs_begun("folds") == 2 and losses[0] != losses[1]
 
 
+@same_on_every_backend
 def test_a_model_that_the_hypermodel_builds_anew_gives_the_best_weights():
     class Rebuilding(TwoPhases):
         def fit(self, hp, model, *data, **arguments):
@@ -308,6 +316,7 @@ def test_a_model_that_the_hypermodel_builds_anew_gives_the_best_weights():
     "has_own_checkpoint", [False, pytest.param(True, marks=pytest.mark.exhaustive)]
 )
 @pytest.mark.parametrize("steps", [1, 3])
+@same_on_every_backend
 def test_an_interruption_while_a_spent_budget_is_scored(steps, has_own_checkpoint):
     def run(folder, *last):
         tuner = tuner_in(folder, max_trials=1)
@@ -324,6 +333,7 @@ def test_an_interruption_while_a_spent_budget_is_scored(steps, has_own_checkpoin
 
 @pytest.mark.parametrize("is_own_loop", [False, True])
 @pytest.mark.filterwarnings("ignore:This ModelCheckpoint isn't called")
+@same_on_every_backend
 def test_a_failed_trial_holds_no_lock_when_its_folder_is_removed(is_own_loop, monkeypatch):
     class Failing(TwoPhases):
         def fit(self, hp, model, callbacks, verbose):
@@ -344,6 +354,7 @@ def test_a_failed_trial_holds_no_lock_when_its_folder_is_removed(is_own_loop, mo
     }
 
 
+@same_on_every_backend
 def test_an_epoch_without_validation_does_not_replace_the_best_weights():
     class Sparse(TwoPhases):
         def fit(self, hp, model, **arguments):
@@ -356,6 +367,7 @@ def test_an_epoch_without_validation_does_not_replace_the_best_weights():
 
 
 @pytest.mark.parametrize("parts", [[], [".a", ".b"]])
+@same_on_every_backend
 def test_a_model_that_saves_its_weights_in_its_own_way(parts):
     class Own(keras.Sequential):
         def save_weights(self, filepath):
@@ -374,7 +386,7 @@ def test_a_model_that_saves_its_weights_in_its_own_way(parts):
     assert names_in(tuner.get_trial_dir("0"), "checkpoint*") == expected
 
 
-@pytest.mark.exhaustive
+@same_on_every_backend
 def test_outside_an_execution_a_promoted_model_is_built_with_its_parents_weights():
     tuner = tuner_in("search", hypermodel=build, kind="Hyperband", max_epochs=2, factor=2)
     tuner.oracle.max_trials = 3
