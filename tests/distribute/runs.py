@@ -219,6 +219,7 @@ def interrupted(rank, number=None, batch=None):
 
 def in_a_bucket(rank, url, options, number=None):
     """The second process may signal itself."""
+    keras.utils.set_random_seed(0)
     stop = At(lambda: rank and kill(number), batch=number and 3)
     with scope(8):
         (model := network(keras.layers.Dropout(0.2))).compile("adam", "mse")

@@ -142,7 +142,12 @@ def assert_same_logs(tmp_path, monkeypatch):
 def assert_same_points(tag, found, expected):
     if tag == "keras":  # Keras writes the graph again for `evaluate` and `predict`.
         return
-    found, expected = (sorted(each, key=lambda point: point[0]) for each in (found, expected))
+
+    def order(point):
+        """Two files of one second have no order, and both may have a value at one step."""
+        return point if isinstance(point[1], float) else (point[0], 0.0)
+
+    found, expected = (sorted(each, key=order) for each in (found, expected))
     assert [step for step, _ in found] == [step for step, _ in expected], tag
     for (_, ours), (_, stock) in zip(found, expected, strict=True):
         if tag.endswith("/image"):
