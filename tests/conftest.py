@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -10,6 +11,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Tiny models take far longer to compile than to run, and most tests share theirs.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Stock data workers hang if they collect TensorFlow iterators that earlier tests have dropped.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def pytest_configure(config):

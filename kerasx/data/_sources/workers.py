@@ -3,7 +3,10 @@
 The run saves after its current batch, and the workers must still make that batch.
 """
 
+import functools
+import gc
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.util
 import os
 import signal
@@ -22,6 +25,7 @@ class Shelter:
 
     def __init__(self) -> None:
         self._reader, self._writer = multiprocessing.Pipe(duplex=False)
+        _keep_garbage_from_children()
 
     def closer(self, end_workers: Callable[[], None] = lambda: None) -> Callable[[], Any]:
         """The parent's function to be done with the workers. It is called at exit at the latest."""
@@ -41,13 +45,22 @@ class Shelter:
             signal.signal(number, self._handle)
         # Python would drop a signal that reaches a forked child before its handlers are reset.
         os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=self._leave)
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+        signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        threading.Thread(target=self._watch, args=(parent, signals), daemon=True).start()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGTERM and self._reader.poll():
-            os._exit(0)
+        """It leaves the signal to `_watch`, as it may never run in a worker that waits for work."""
+
+    def _watch(self, parent: multiprocessing.process.BaseProcess, signals: int) -> None:
+        while parent.sentinel not in multiprocessing.connection.wait([parent.sentinel, signals]):
+            if signal.SIGTERM in os.read(signals, 64) and self._reader.poll():
+                break
+        os._exit(0)
 
     def _leave(self) -> None:
+        signal.set_wakeup_fd(-1)
         if signal.getsignal(signal.SIGINT) == self._handle:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if signal.getsignal(signal.SIGTERM) == self._handle:
@@ -63,6 +76,8 @@ def _unblock() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
 
 
-def _end_with(parent: multiprocessing.process.BaseProcess) -> None:
-    parent.join()
-    os._exit(0)
+@functools.cache
+def _keep_garbage_from_children() -> None:
+    """A forked child that collected its parent's TensorFlow iterators would wait for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
