@@ -70,9 +70,7 @@ def restore(
         elif not saved.get("wrapped_place") and network is not model:
             model, training = network, False
         if skip_mismatch:
-            return _with_report(
-                found.describe(), _model_state.restore_fitting(model, saved, arrays)
-            )
+            return _with_report(found.describe(), _model_state.restore_fitting(model, arrays))
         _model_state.restore(model, saved, arrays, training)
         if training:
             clock_of(model).move_to(found.clock)

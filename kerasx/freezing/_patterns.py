@@ -47,11 +47,6 @@ class Match:
         return set(map(id, [*variables_in(self.layers).values(), *self.variables.values()]))
 
 
-def root_of(model: keras.Layer) -> keras.Layer:
-    """A wrapper's own level is no part of the paths."""
-    return network_of(model)
-
-
 def variables_in(layers: Layers) -> dict[str, keras.Variable]:
     """Those that were made to be trained."""
     own = ((path, _keras.own_trainable_weights(layer)) for path, layer in layers.items())
@@ -71,7 +66,7 @@ def layer_paths(model: keras.Layer) -> Layers:
                 paths[path] = child
                 visit(child, f"{path}/", ancestors | {id(child)})
 
-    root = root_of(model)
+    root = network_of(model)  # A wrapper's own level is no part of the paths.
     visit(root, "", {id(root)})
     has_own = not paths or _keras.own_trainable_weights(root)
     return {**paths, root.name: root} if has_own and root.name not in paths else paths

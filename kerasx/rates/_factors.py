@@ -10,6 +10,7 @@ import keras
 
 from kerasx import _keras
 from kerasx._model import _rates
+from kerasx._model._places import network_of
 from kerasx.freezing import _changes, _patterns
 from kerasx.freezing._patterns import Layers
 from kerasx.freezing._report import summary_of
@@ -111,7 +112,7 @@ def decay_rates(model: keras.Model, pattern: Any, factor: float) -> RateReport:
     for path, layer in layers.items():
         rank = ranks[groups[path]] if path in groups else rank
         # A model's own variables, such as a learned temperature, count as its head.
-        power = 0 if layer is _patterns.root_of(model) else len(ranks) - rank
+        power = 0 if layer is network_of(model) else len(ranks) - rank
         for variable in _keras.own_trainable_weights(layer):
             chosen.setdefault(id(variable), factor**power)
         if path == last:
@@ -126,7 +127,7 @@ def _layers_of(model: keras.Model) -> Layers:
         raise ValueError(f"`model` must be compiled, or be part of a model that is: {model.name}")
     layers = _patterns.layer_paths(model)
     unbuilt = [path for path, each in layers.items() if not each.built]
-    if unbuilt and not _patterns.root_of(model).built:
+    if unbuilt and not network_of(model).built:
         raise ValueError(
             f"`model` must be built, as the factors go to its variables. {unbuilt[0]} has none "
             "yet: give the model an `Input`, or call it on a batch."

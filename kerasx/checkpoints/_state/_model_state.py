@@ -137,7 +137,7 @@ def restore(
     finish_loading(layers.values())
 
 
-def restore_fitting(model: keras.Model, saved: dict[str, Any], arrays: Arrays) -> list[str]:
+def restore_fitting(model: keras.Model, arrays: Arrays) -> list[str]:
     """Assigns the weights of the layers whose shapes are the state's. Says what is left out."""
     _keras.sync_state(model)
     if not model.built:
