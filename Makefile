@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the tests are known to pass on.
 TORCH ?= torch==2.13.0
-# tensorflow-addons, the reference for the triplet losses, needs an environment of its own.
+# tensorflow-addons, the reference for kerasx.addons, needs an environment of its own.
 ADDONS_BASE_PYTHON ?= python3.11
 
 # The oldest Keras that is supported, and the newest that keras-hub 0.32 can be imported on.
@@ -63,7 +63,7 @@ docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --site-dir $(SITE)
 
 addons-fixture: $(ADDONS)/.installed
-	$(ADDONS)/bin/python tests/losses/addons_reference.py tests/fixtures/addons 0
+	$(ADDONS)/bin/python tests/addons/reference.py tests/fixtures/addons 0
 
 tf2-fixture: $(ADDONS)/.installed
 	$(ADDONS)/bin/python tests/checkpoints/tf2_models.py tests/fixtures/tf2
@@ -72,6 +72,7 @@ benchmarks: export OMP_WAIT_POLICY = PASSIVE
 benchmarks: $(MINIO) $(VENV)/.backends $(ADDONS)/.installed
 	$(BIN)/python benchmarks/triplets.py
 	$(BIN)/python benchmarks/retrieval.py
+	$(BIN)/python benchmarks/addons.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/tuning.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/limits.py
 	for backend in tensorflow jax torch; do for script in checkpoint steps cycles summaries; do \

@@ -1,6 +1,5 @@
-"""Time and memory of `retrieval_scores` on 50,000 embeddings, beside their distance matrix."""
+"""`retrieval_scores` on 50,000 embeddings, beside the matrix products that it can't do without."""
 
-import functools
 import tracemalloc
 
 import numpy as np
@@ -8,13 +7,20 @@ from measure import seconds
 
 import kerasx
 
+ROWS = 50_000
+
+
+def products(points: np.ndarray) -> None:
+    room = np.empty((500, ROWS))
+    for chunk in np.split(points, ROWS // len(room)):
+        np.matmul(chunk, points.T, out=room)
+
+
 if __name__ == "__main__":
-    rng, rows = np.random.default_rng(0), 50_000
-    embeddings = rng.normal(size=(rows, 128)).astype("float32")
+    embeddings = np.random.default_rng(0).normal(size=(ROWS, 128)).astype("float32")
+    labels, score = np.arange(ROWS) % 500, kerasx.metrics.retrieval_scores
+    peer = seconds(lambda: products(embeddings.astype("float64")))
     tracemalloc.start()
-    labels = np.arange(rows) % 500
-    took = seconds(
-        functools.partial(kerasx.metrics.retrieval_scores, embeddings, labels, k=(1, 10))
-    )
+    took = seconds(lambda: score(embeddings, labels, k=(1, 10)))
     peak = tracemalloc.get_traced_memory()[1]
-    print(f"{took:.0f} s, +{peak / 2**20:.0f} MB: {peak / (4 * rows**2):.3f}x the whole matrix")
+    print(f"{took:.1f} s, +{peak / 2**20:.0f} MB; its products {peer:.1f} s: {took / peer:.2f}x")

@@ -11,7 +11,7 @@ from kerasx.freezing import FreezeReport, freeze, unfreeze
 from kerasx.rates import RateReport, RateSweep, decay_rates, find_learning_rate, scale_rates
 
 if TYPE_CHECKING:
-    from kerasx import tuning
+    from kerasx import addons, tuning
 
 __version__ = "0.1.0"
 
@@ -20,6 +20,7 @@ __all__ = [
     "KerasxWarning",
     "RateReport",
     "RateSweep",
+    "addons",
     "callbacks",
     "checkpoints",
     "data",
@@ -39,6 +40,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name != "tuning":  # It alone needs keras-tuner, which is slow to import.
+    if name not in ("addons", "tuning"):
         raise AttributeError(f"module 'kerasx' has no attribute {name!r}")
-    return importlib.import_module("kerasx.tuning")
+    return importlib.import_module(f"kerasx.{name}")

@@ -1,7 +1,9 @@
 """How kerasx warns, and how it words bad arguments."""
 
+import math
 import numbers
 import warnings
+from typing import Any
 
 urls: dict[str, str] = {}
 
@@ -44,3 +46,11 @@ def check_positive(name: str, value: object) -> float:
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {choices}. Received: {name}={value!r}")
+
+
+def check_number(name: str, value: Any, minimum: float, maximum: float = math.inf) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and minimum <= value <= maximum):
+        span = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise ValueError(f"`{name}` must be a number {span}. Received: {name}={value!r}")
+    return float(value)

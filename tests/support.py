@@ -107,6 +107,32 @@ def outcome(model):
     return bits(model), model.history.epoch, model.history.history
 
 
+def with_gradients(function, *arrays):
+    """The value, and the gradient of its sum for each array, by the backend's own means."""
+    tensors = list(map(keras.ops.convert_to_tensor, arrays))
+    if BACKEND == "jax":
+        import jax
+
+        def both(*tensors):
+            value, pull_back = jax.vjp(function, *tensors)
+            return value, *pull_back(jax.numpy.ones_like(value))
+
+        found = jax.jit(both)(*tensors)
+    elif BACKEND == "torch":
+        import torch
+
+        value = function(*(tensors := [each.clone().requires_grad_() for each in tensors]))
+        found = value, *torch.autograd.grad(value.sum(), tensors, materialize_grads=True)
+    else:
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            value = function(*tensors)
+        found = value, *tape.gradient(value, tensors, unconnected_gradients="zero")
+    return list(map(keras.ops.convert_to_numpy, found))
+
+
 def files_under(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

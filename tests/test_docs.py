@@ -63,7 +63,7 @@ def test_every_public_name_has_an_example_that_runs():
     x = np.random.default_rng(0).normal(size=(128, 4)).astype("float32")
     shared = {"keras": keras, "kerasx": kerasx, "np": np, "x": x, "y": x[:, 0], "model": linear()}
     shared["build"] = lambda hp: linear(optimizer=hp.Choice("optimizer", ["sgd", "adam"]))
-    shared["old_model"] = small()
+    shared["old_model"], shared["tfa"] = small(), kerasx.addons
     save = kerasx.callbacks.ModelCheckpoint("run")
     shared["model"].fit(x, x[:, 0], epochs=2, validation_data=(x, x[:, 0]), callbacks=[save])
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from kerasx import _keras
+from kerasx._keras._added_losses import AddedLosses
 from kerasx.callbacks import ModelCheckpoint
 from tests.support import X, Y, batches, bits, classifier, linear, only_on
 
@@ -206,7 +207,7 @@ def test_a_model_that_builds_itself_is_shown_a_batch_before_fit():
 def test_added_losses_scopes_and_masks():
     model = keras.Sequential([keras.layers.Masking(), keras.layers.ActivityRegularization(1.0)])
     model(X)
-    with _keras.collecting_losses(model) as added:
+    with AddedLosses().collecting(model) as added:
         outputs = [model(X), model(X)]
     assert len(added) == 2
     mask = _keras.get_mask(outputs[0])
@@ -301,4 +302,4 @@ def test_validation_is_split_off_the_end_and_bad_data_is_refused():
 def test_an_optimizer_lists_all_its_slots():
     optimizer = keras.optimizers.Adam()
     optimizer.build(linear().trainable_variables)
-    assert len(vars(optimizer)[_keras.ALL_SLOTS]) == 2 + 2 * 2
+    assert list(map(len, _keras.slots_by_kind(optimizer).values())) == [2, 2]

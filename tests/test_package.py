@@ -13,6 +13,7 @@ from tests.support import BACKEND, ROOT
 SOURCES = sorted((ROOT / "kerasx").rglob("*.py"))
 # Top to bottom. Anything else is below these.
 LAYERS = [
+    "addons",
     "tuning",
     "cycles",
     "callbacks",

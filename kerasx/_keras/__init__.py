@@ -40,23 +40,24 @@ try:
         snake_case,
         sublayers,
     )
+    from kerasx._keras._optimizer_steps import SteppedOptimizer
     from kerasx._keras._optimizers import (
-        ALL_SLOTS,
         inner_optimizers,
         optimized_variables,
         own_optimizer_variables,
         settable_learning_rate,
+        slots_by_kind,
         unbuild_optimizer,
     )
     from kerasx._keras._own_step import (
         BuildsItself,
         LowerIsBetter,
-        collecting_losses,
         compiled_loss,
         compiled_metrics,
         forget_compiled_objectives,
         loss_tracker,
         mark_built,
+        mark_higher_is_better,
         mark_lower_is_better,
         metrics_of_submodels,
     )
@@ -64,6 +65,7 @@ try:
     from kerasx._keras._running_fit import (
         RunningFit,
         calling_loop,
+        is_called_as_compiled_loss,
         is_left_to_keras,
         lists_being_set_up,
         running_fit,
@@ -76,6 +78,7 @@ try:
         is_in_model_call,
         is_inferring_shapes,
         match_ranks,
+        outside_traces,
         scope_values,
         set_mask,
         undivided,

@@ -4,8 +4,6 @@ import keras
 
 from kerasx._keras._checks import assign, checked
 
-ALL_SLOTS = "_variables"  # The list in which an optimizer has all its variables.
-
 
 @checked
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
@@ -25,8 +23,19 @@ def settable_learning_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
     return rate if isinstance(rate, keras.Variable) else None
 
 
+def slots_by_kind(optimizer: keras.Optimizer) -> dict[str, list[keras.Variable | None]]:
+    """Keras keeps each kind of slot in a list that runs parallel to the optimized variables."""
+    count, others = len(optimized_variables(optimizer)), ("_variables", "_trainable_variables")
+    return {
+        name: slots
+        for name, slots in vars(optimizer).items()
+        if isinstance(slots, list) and len(slots) == count and name not in others
+        if all(isinstance(each, keras.Variable | None) for each in slots)
+    }
+
+
 def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+    if hasattr(optimizer, "inner_optimizer"):
         return [optimizer.inner_optimizer]
     return list(getattr(optimizer, "optimizers", ()))
 
@@ -36,8 +45,9 @@ def unbuild_optimizer(optimizer: keras.Optimizer) -> None:
     """Drops all that `build` made, so that it can be built for other variables."""
     for inner in inner_optimizers(optimizer):
         unbuild_optimizer(inner)
+    settings = optimizer._iterations, optimizer._learning_rate, optimizer.weight_decay
     for variable in own_optimizer_variables(optimizer):
-        if variable is not optimizer._iterations and variable is not optimizer._learning_rate:
+        if not any(variable is each for each in settings):
             optimizer._untrack_variable(variable)
     assign(optimizer, "_trainable_variables_indices", {})
     vars(optimizer)["_trainable_variables"] = []

@@ -1,13 +1,12 @@
 """What a model with its own step takes over from Keras's trainer."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras.src.trainers.compile_utils import MetricsList
 
-from kerasx._keras._checks import assign, checked, require, shadow
+from kerasx._keras._checks import assign, checked, require
 from kerasx._keras._epoch_loop import map_parts
 from kerasx._keras._versions import JAX_STACKS_BATCHES
 
@@ -92,6 +91,10 @@ def mark_lower_is_better(metric: keras.Metric) -> None:
     metric._direction = "down"
 
 
+def mark_higher_is_better(metric: keras.Metric) -> None:
+    metric._direction = "up"
+
+
 class LowerIsBetter(MetricsList):
     """Tells `mode="auto"` about some metrics. It looks for them only inside such a list."""
 
@@ -108,19 +111,3 @@ class LowerIsBetter(MetricsList):
 
     def result(self) -> dict[str, Any]:
         return {}
-
-
-@contextlib.contextmanager
-def collecting_losses(model: keras.Model) -> Iterator[list[Any]]:
-    """Yields a list of all `add_loss` terms. Keras's own has only a layer's last outermost call."""
-    added: list[Any] = []
-
-    def add_loss(loss: Any) -> None:
-        added.extend(keras.tree.flatten(loss))
-
-    undo = [shadow(layer, "add_loss", add_loss) for layer in model._flatten_layers()]
-    try:
-        yield added
-    finally:
-        for each in undo:
-            each()

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 import keras
+from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.trainers.epoch_iterator import EpochIterator
 
 from kerasx._keras._checks import Undo, assign, checked, shadow, unsupported
@@ -60,6 +61,16 @@ def is_left_to_keras(dataset: keras.utils.PyDataset) -> bool:
             break
         if is_keras and getattr(adapter := frame.f_locals["self"], "py_dataset", None) is dataset:
             return not is_served(adapter)
+    return False
+
+
+@checked
+def is_called_as_compiled_loss(loss: keras.Loss) -> bool:
+    """For a loss's `__call__`: whether its result goes straight to a model's step."""
+    for is_keras, frame in _callers():
+        is_call = is_keras and frame.f_code.co_name == "call"
+        if is_call and isinstance(compiled := frame.f_locals.get("self"), CompileLoss):
+            return any(each.loss is loss for each in compiled._flat_losses)
     return False
 
 

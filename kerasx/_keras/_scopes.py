@@ -1,5 +1,6 @@
 """Scopes, masks and the arithmetic of losses."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,15 @@ current_scope: Callable[[], keras.StatelessScope] = stateless_scope.get_stateles
 def scope_values(scope: keras.StatelessScope) -> dict[int, Any]:
     """The scope's own dict of values, by the `id` of their variables."""
     return scope.state_mapping
+
+
+def outside_traces() -> contextlib.AbstractContextManager[Any]:
+    """TensorFlow builds within the trace of a step, where an assignment would be repeated."""
+    if keras.backend.backend() != "tensorflow":
+        return contextlib.nullcontext()
+    import tensorflow as tf
+
+    return tf.init_scope()
 
 
 def is_in_model_call() -> bool:

@@ -56,9 +56,14 @@ def set_first_steps(model: keras.Model, optimizer: keras.Optimizer, steps: dict[
 
 
 def learning_rates(model: keras.Model) -> list[keras.Variable]:
-    """The rates that are variables, and so part of the state."""
+    """The rates that are variables, and so part of the state. Rates of weight decay come last."""
     rates = map(_keras.settable_learning_rate, leaves(model.optimizer))
-    return [rate for rate in rates if rate is not None]
+    return [rate for rate in rates if rate is not None] + decay_rates(model)
+
+
+def decay_rates(model: keras.Model) -> list[keras.Variable]:
+    decays = (each.weight_decay for each in leaves(model.optimizer))
+    return [each for each in decays if isinstance(each, keras.Variable)]
 
 
 def separate_averages(model: keras.Model) -> None:

@@ -61,15 +61,13 @@ def optimizer_variable_places(
     place_of = {id(variable): place for place, variable in variables.items()}
     targets = _keras.optimized_variables(optimizer)
     slot_labels = {}
-    for attribute, slots in vars(optimizer).items():
-        # Keras keeps each kind of slot in a list that runs parallel to the variables.
-        if isinstance(slots, list) and len(slots) == len(targets) and attribute != _keras.ALL_SLOTS:
-            for slot, target in zip(slots, targets, strict=True):
-                if isinstance(slot, keras.Variable) and id(target) in place_of:
-                    prefix = target.path.replace("/", "_") + "_"
-                    named = slot.name.startswith(prefix)
-                    kind = slot.name.removeprefix(prefix) if named else attribute.lstrip("_")
-                    slot_labels[id(slot)] = f"{place_of[id(target)]}/{kind}"
+    for attribute, slots in _keras.slots_by_kind(optimizer).items():
+        for slot, target in zip(slots, targets, strict=True):
+            if slot is not None and id(target) in place_of:
+                prefix = target.path.replace("/", "_") + "_"
+                named = slot.name.startswith(prefix)
+                kind = slot.name.removeprefix(prefix) if named else attribute.lstrip("_")
+                slot_labels[id(slot)] = f"{place_of[id(target)]}/{kind}"
     places = numbered(
         (slot_labels.get(id(each)) or _without_counter(each.name), each)
         for each in _keras.own_optimizer_variables(optimizer)

@@ -198,9 +198,11 @@ class Resumer:
         self._snapshot.first_rates = first
         now = [float(rate.numpy()) for rate in _optimizers.learning_rates(self._model)]
         if self._is_edited and script != now and not self._start.has_later_phases:
+            what = "and weight decay are" if _optimizers.decay_rates(self._model) else "is"
             warn(
-                f"The script's learning rate is {script}, but the run began with {first} and goes "
-                f"on with its own, now {now}. `force_learning_rate=True` makes the script's win."
+                f"The script's learning rate {what} {script}, but the run began with {first} "
+                f"and goes on with its own, now {now}. `force_learning_rate=True` makes the "
+                "script's win."
             )
 
     def _ask_stopper(self) -> bool:

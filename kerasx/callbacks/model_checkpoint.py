@@ -352,9 +352,11 @@ class ModelCheckpoint(FitCallback):
                     f'`filepath` has the placeholder {{{name}}}, which reads "nan" since it is '
                     f"not among {sorted(values)}. Received: filepath={filepath.text!r}"
                 )
-        # A subclass may read the file in its next line.
-        may_be_late = place.background and not needs_gate(self)
+        may_be_late = place.background and self._may_write_late()
         place.write_keras_file(self.model, self._local(path), self.save_weights_only, may_be_late)
+
+    def _may_write_late(self) -> bool:
+        return not needs_gate(self)  # A subclass may read the file in its next line.
 
     def _local(self, path: str) -> Path:
         local = Path(to_local("filepath", path, self.storage_options)).absolute()

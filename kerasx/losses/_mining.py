@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
+from kerasx.losses import _sorting
+
 _INFINITY = float("inf")
 # With more positives for an anchor than this, one sort is quicker than a pass for each.
 _MOST_PASSES = 24
@@ -93,36 +95,22 @@ def _in_blocks(distances: Any, same: Any, positives: Any, margin: Any) -> tuple[
 def _by_sorting(
     distances: Any, same: Any, positives: Any, first: int, margin: Any
 ) -> tuple[Any, Any]:
-    """In a sorted row, a positive's negative is the next one after it, or else the last."""
+    """A positive's negative is the next in its row's sorted negatives, or else the last."""
     (height, count), dtype = ops.shape(distances), distances.dtype
     rows = ops.arange(height, dtype="int32")[:, None]
-
-    def gather(matrix: Any, cells: Any) -> Any:
-        return ops.take(ops.reshape(matrix, (-1,)), cells)
-
-    def add_up(values: Any, cells: Any) -> Any:
-        flat = ops.segment_sum(
-            ops.reshape(values, (-1,)), ops.reshape(cells, (-1,)), height * count
-        )
-        return ops.reshape(flat, (height, count))
-
-    # A negative that is only as far as a positive must come before it.
-    nudged = ops.where(same, distances + (ops.abs(distances) * 2**-23 + 1e-37), distances)
-    columns = ops.cast(ops.argsort(nudged, axis=1), "int32")
-    cells = rows * count + columns
-    ordered, is_negative = gather(distances, cells), ~gather(same, cells)
-    is_positive = ~is_negative & (columns != rows + first) & (positives[:, None] > 0)
-
-    # Negatives at one distance make a group. A negative gets its own, a positive its choice.
-    negatives = ops.where(is_negative, ordered, -_INFINITY)
-    before = ops.pad(negatives[:, :-1], ((0, 0), (1, 0)), constant_values=-_INFINITY)
-    opens_group = is_negative & (negatives != before)
-    opened = ops.cumsum(ops.cast(opens_group, "int32"), axis=1)
-    number = ops.minimum(opened - ops.cast(is_negative, "int32"), opened[:, -1:] - 1)
-    group = rows * count + ops.maximum(number, 0)
-
-    hinge = ordered - gather(add_up(ops.where(opens_group, ordered, 0), group), group) + margin
-    active = ops.cast(is_positive & (hinge >= 0), dtype)
-    shares = add_up(active, group) / ops.maximum(add_up(ops.cast(is_negative, dtype), group), 1)
-    coefficients = add_up(ops.where(is_negative, -gather(shares, group), active), cells)
-    return coefficients, ops.sum(active * hinge, axis=1)
+    is_other = ops.arange(count, dtype="int32")[None, :] != rows + first
+    is_positive = same & is_other & (positives[:, None] > 0)
+    negatives = ops.where(same, -_INFINITY, distances)
+    ordered = _sorting.sort_rows(negatives)
+    # A negative that is only as far as a positive must not be found for it.
+    nudged = distances + (ops.abs(distances) * 2**-23 + 1e-37)
+    sought = ops.where(same, ops.minimum(nudged, ordered[:, -1:]), distances)
+    # The negatives at one distance, and the positives that choose them, get one place.
+    places = _sorting.search_rows(ordered, sought)
+    hinges = distances - _sorting.gather_rows(ordered, places) + margin
+    is_active = is_positive & (hinges >= 0)
+    active = ops.cast(is_active, dtype)
+    sizes = _sorting.add_up_rows(ops.cast(~same, dtype), places)
+    shares = _sorting.add_up_rows(active, places) / ops.maximum(sizes, 1)
+    coefficients = ops.where(same, active, -_sorting.gather_rows(shares, places))
+    return coefficients, ops.sum(ops.where(is_active, hinges, 0), axis=1)

@@ -15,10 +15,10 @@ def whole_batch(*parts: Any) -> list[Any]:
     Each replica puts its rows in their place among zeros, and these are summed. Unlike a gather, a
     sum has a gradient on both backends, also if the replicas have different numbers of rows.
     """
-    replica, count = _place()
-    if count == 1 or _keras.is_inferring_shapes():
+    replica, replicas = _place()
+    if replicas == 1 or _keras.is_inferring_shapes():
         return list(parts)
-    positions = ops.arange(count, dtype="int32")
+    positions = ops.arange(replicas, dtype="int32")
     sizes = _sum(ops.cast(positions == replica, "int32") * ops.shape(parts[0])[0])
     before = ops.sum(ops.where(positions < replica, sizes, 0))
     after = ops.sum(ops.where(positions > replica, sizes, 0))
@@ -28,6 +28,10 @@ def whole_batch(*parts: Any) -> list[Any]:
         return ops.concatenate([zeros[0], part, zeros[1]])
 
     return [_sum(among_zeros(part)) for part in parts]
+
+
+def count() -> int:
+    return _place()[1]
 
 
 def _place() -> tuple[Any, int]:

@@ -1,5 +1,6 @@
 """How well nearest neighbours find the rows of the same class."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from kerasx._messages import check_int
 from kerasx.data._labels import classes_of
 
 # Distances held at once.
-_CELLS = 1 << 22
+_CELLS = 1 << 23
 
 
 def retrieval_scores(
@@ -42,12 +43,14 @@ def retrieval_scores(
     relevant = sizes[classes] - 1
     # By class size, as a chunk ranks as many neighbours as its largest class needs.
     queries = np.argsort(relevant, kind="stable")[np.sum(relevant == 0) :]
-    half_squares = np.einsum("ij,ij->i", points, points) / 2
+    # The product of these sorts as the distance does.
+    targets = np.column_stack([points, np.einsum("ij,ij->i", points, points) / 2])
+    height = min(max(_CELLS // len(points), 1), len(queries))
+    room = np.empty((height, len(points)))
     totals = np.zeros(len(ks) + 2)
-    for chunk in np.array_split(queries, -(-len(queries) // max(_CELLS // len(points), 1))):
-        # This sorts as the distance does.
-        farness = -points[chunk] @ points.T
-        farness += half_squares
+    for chunk in np.array_split(queries, math.ceil(len(queries) / height)):
+        sources = np.column_stack([-points[chunk], np.ones(len(chunk))])
+        farness = np.matmul(sources, targets.T, out=room[: len(chunk)])
         farness[np.arange(len(chunk)), chunk] = np.inf
         depth = min(max(*ks, relevant[chunk].max(), 1), len(points) - 1)
         hits = classes[_nearest(farness, depth)] == classes[chunk, None]
@@ -92,6 +95,20 @@ def _centred(embeddings: Any, rows: int) -> np.ndarray:
 
 
 def _nearest(farness: np.ndarray, depth: int) -> np.ndarray:
+    """The nearest columns are in the groups with the smallest minima, so only those are ranked."""
+    height, width = farness.shape
+    if (size := math.isqrt(width // depth) // 2) < 2:
+        return _ranked(farness, depth)
+    count = width // size
+    minima = farness[:, : size * count].reshape(height, size, count).min(axis=1)
+    groups = np.argpartition(minima, depth - 1, axis=1)[:, :depth]
+    grouped = (count * np.arange(size)[:, None] + groups[:, None, :]).reshape(height, -1)
+    columns = np.hstack([grouped, np.tile(np.arange(size * count, width), (height, 1))])
+    candidates = farness.ravel().take(columns + width * np.arange(height)[:, None])
+    return np.take_along_axis(columns, _ranked(candidates, depth), axis=1)
+
+
+def _ranked(farness: np.ndarray, depth: int) -> np.ndarray:
     found = np.argpartition(farness, depth - 1, axis=1)[:, :depth]
     order = np.take_along_axis(farness, found, axis=1).argsort(axis=1)
     return np.take_along_axis(found, order, axis=1)

@@ -1,8 +1,5 @@
 import itertools
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,7 +9,7 @@ from keras import ops
 from kerasx import losses
 from kerasx.losses import TripletHardLoss, TripletSemiHardLoss, _mining
 from kerasx.models import Supervised
-from tests.support import BACKEND, ROOT, X, Y
+from tests.support import BACKEND, ROOT, X, Y, with_gradients
 
 FIXTURE = ROOT / "tests/fixtures/addons"
 LOSSES = [TripletSemiHardLoss(), TripletHardLoss(), TripletHardLoss(soft=True, name="soft")]
@@ -24,23 +21,9 @@ def manhattan(rows):
 
 
 def value_and_gradient(loss, labels, embeddings):
-    labels, rows = ops.convert_to_tensor(labels), ops.convert_to_tensor(embeddings)
-    if BACKEND == "jax":
-        import jax
-
-        value, gradient = jax.jit(jax.value_and_grad(lambda r, y: loss(y, r)))(rows, labels)
-    elif BACKEND == "torch":
-        value = loss(labels, rows := rows.clone().requires_grad_())
-        value.backward()
-        gradient = rows.grad
-    else:
-        import tensorflow as tf
-
-        with tf.GradientTape() as tape:
-            tape.watch(rows)
-            value = loss(labels, rows)
-        gradient = tape.gradient(value, rows)
-    return float(ops.convert_to_numpy(value)), ops.convert_to_numpy(gradient)
+    labels = ops.convert_to_tensor(labels)
+    value, gradient = with_gradients(lambda rows: loss(labels, rows), embeddings)
+    return float(value), gradient
 
 
 def assert_agrees_with_addons(folder):
@@ -57,15 +40,6 @@ def assert_agrees_with_addons(folder):
 
 def test_configs_values_and_gradients_are_those_of_addons():
     assert_agrees_with_addons(FIXTURE)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("ADDONS_PYTHON" not in os.environ, reason="`make test-all` sets addons up")
-@pytest.mark.exhaustive
-def test_live_against_addons(tmp_path):
-    script = Path(__file__).with_name("addons_reference.py")
-    subprocess.run([os.environ["ADDONS_PYTHON"], script, tmp_path, "1"], check=True)
-    assert_agrees_with_addons(tmp_path)
 
 
 def test_a_model_that_was_saved_with_addons_loads():

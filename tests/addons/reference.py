@@ -12,6 +12,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_addons as tfa
 
+import cases
+
 
 def manhattan(rows):
     return tf.reduce_sum(tf.abs(rows[:, None] - rows[None]), axis=2)
@@ -33,8 +35,8 @@ def batches(rng):
         yield f"duplicates in {classes} classes", np.arange(rows) % classes, embeddings
 
 
-def main(folder, seed):
-    arrays, cases = {}, []
+def write_triplets(folder, seed):
+    arrays, found = {}, []
     losses = [
         ("TripletSemiHardLoss", {}),
         ("TripletHardLoss", {}),
@@ -51,12 +53,12 @@ def main(folder, seed):
             with tf.GradientTape() as tape:
                 tape.watch(rows)
                 value = loss(labels, rows)
-            arrays[f"gradient {len(cases)}"] = tape.gradient(value, rows).numpy()
+            arrays[f"gradient {len(found)}"] = tape.gradient(value, rows).numpy()
             config = tf.keras.losses.serialize(loss)
-            cases.append({"batch": name, "loss": config, "value": float(value)})
+            found.append({"batch": name, "loss": config, "value": float(value)})
     folder.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(folder / "arrays.npz", **arrays)
-    lines = ",\n".join(json.dumps(case, default=lambda f: f.__name__) for case in cases)
+    lines = ",\n".join(json.dumps(case, default=lambda f: f.__name__) for case in found)
     (folder / "cases.json").write_text(f"[\n{lines}\n]\n")
 
     model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(2)])
@@ -64,5 +66,50 @@ def main(folder, seed):
     model.save(folder / "model.h5")
 
 
+def with_gradients(function, *arrays):
+    tensors = list(map(tf.constant, arrays))
+    with tf.GradientTape() as tape:
+        tape.watch(tensors)
+        value = function(*tensors)
+    return [value, *tape.gradient(value, tensors)]
+
+
+def write_pieces(folder, seed):
+    def variable(values, name):
+        return tf.Variable(values, name=name)
+
+    kit = cases.Kit(
+        tfa, tf.keras, tf.keras.optimizers.legacy, tf.constant, variable, with_gradients
+    )
+    arrays = {
+        f"{name}|{number}": np.array(each)
+        for name in cases.CASES
+        for number, each in enumerate(cases.run(name, kit, seed))
+    }
+    for name, (model, x, y) in cases.saved_models(kit):
+        model.train_on_batch(x, y)
+        model.save(folder / f"{name}.h5")
+        arrays[f"{name} before"] = model.predict_on_batch(x)
+        arrays[f"{name} loss"] = np.hstack(model.train_on_batch(x, y))
+        arrays[f"{name} after"] = model.predict_on_batch(x)
+    # One array makes a far smaller file than hundreds.
+    shapes = {name: each.shape for name, each in arrays.items()}
+    values = np.concatenate([each.ravel() for each in arrays.values()], dtype="float32")
+    names = {
+        part: [name for name in vars(module) if name[0] != "_" and name not in submodules(module)]
+        for part, module in vars(tfa).items()
+        if part in ("activations", "callbacks", "layers", "losses", "metrics", "optimizers", "text")
+    }
+    np.savez_compressed(
+        folder / "pieces.npz", values=values, shapes=json.dumps(shapes), names=json.dumps(names)
+    )
+
+
+def submodules(module):
+    return [name for name, each in vars(module).items() if isinstance(each, type(module))]
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    tf.keras.utils.set_random_seed(0)
+    write_triplets(Path(sys.argv[1]), int(sys.argv[2]))
+    write_pieces(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,16 @@
+"""A successor to tensorflow-addons: `import kerasx.addons as tfa`."""
+
+from kerasx.addons import (
+    _successors,
+    activations,
+    callbacks,
+    layers,
+    losses,
+    metrics,
+    optimizers,
+    text,
+)
+
+__all__ = ["activations", "callbacks", "layers", "losses", "metrics", "optimizers", "text"]
+
+__getattr__ = _successors.explainer(__name__)

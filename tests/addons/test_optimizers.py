@@ -1,0 +1,173 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasx
+from kerasx.addons import callbacks, optimizers
+from tests.addons.cases import Data
+from tests.addons.contract import JIT, assert_resumes, reloaded
+from tests.support import X, Y, bits, linear, restart, train
+
+DATA = Data(3)
+CYCLE = optimizers.Triangular2CyclicalLearningRate(0.01, 0.1, 2)
+OPTIMIZERS = {
+    "AdamW": lambda: optimizers.AdamW(CYCLE, 0.1, exclude_from_weight_decay=["bias"]),
+    "SGDW": lambda: optimizers.SGDW(0.01, CYCLE, momentum=0.9),
+    "LAMB": lambda: optimizers.LAMB(0.1, weight_decay=0.1, clipnorm=1.0),
+    "RectifiedAdam": lambda: optimizers.RectifiedAdam(0.1, amsgrad=True, weight_decay=0.1),
+    "AdaBelief": lambda: optimizers.AdaBelief(0.1, rectify=False, total_steps=9),
+    "Lookahead": lambda: optimizers.Lookahead(optimizers.RectifiedAdam(0.1), 2),
+    "SWA": lambda: optimizers.SWA(keras.optimizers.SGD(0.1), 1, 2),
+    "MovingAverage": lambda: optimizers.MovingAverage("adam", dynamic_decay=True),
+}
+
+
+class Many(kerasx.models.StepModel):
+    """Gives each optimizer two layers of its own, so that all share one compilation."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = [two_layers(name) for name in OPTIMIZERS]
+
+    def train_step(self, data):
+        for part in self.parts:
+            self.minimize(
+                lambda f=part: self.mean_loss("mse", data[1], f(data[0])), part, part.name
+            )
+
+
+def two_layers(name=None):
+    layers = [keras.layers.Dense(n, name=each, use_bias=False) for n, each in [(2, "a"), (1, "b")]]
+    return keras.Sequential([keras.Input((4,)), *layers], name=name)
+
+
+@pytest.mark.slow
+def test_all_survive_a_kill_after_unfreezing():
+    def build():
+        keras.utils.set_random_seed(0)
+        model = Many()
+        model.compile({name: make() for name, make in OPTIMIZERS.items()})
+        return model
+
+    def schedule():
+        return [kerasx.callbacks.FreezeSchedule({0: "a", 1: []}, verbose=0)]
+
+    model, start = assert_resumes(build, DATA.reals, DATA.chance, callbacks=schedule), build()
+    assert all(
+        (a != b).all() for a, b in zip(model.get_weights(), start.get_weights(), strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_compiled_under_mixed_precision_and_from_a_file(name, mixed_float16):
+    keras.utils.set_random_seed(0)
+    model = two_layers()
+    scaled = keras.optimizers.LossScaleOptimizer(OPTIMIZERS[name](), 64.0)
+    model.compile(scaled, "mse", jit_compile=JIT)
+    losses = model.fit(DATA.reals, DATA.chance, epochs=4, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
+    loaded = reloaded(model)
+    assert bits(loaded) == bits(model)
+    assert loaded.optimizer.inner_optimizer.get_config() == scaled.inner_optimizer.get_config()
+
+
+def walk(optimizer, steps, variables=None):
+    variables = variables or [keras.Variable(DATA.reals[0])]
+    for gradient in DATA.logits[:steps]:
+        optimizer.apply([ops.convert_to_tensor(gradient)] * len(variables), variables)
+    return variables[-1].numpy()
+
+
+def test_a_wrapper_keeps_the_inner_clipping_and_accumulation():
+    clipped = optimizers.Lookahead(keras.optimizers.SGD(1.0, clipvalue=0.01))
+    expected = DATA.reals[0] - np.clip(DATA.logits[:6], -0.01, 0.01).sum(axis=0) / 2
+    np.testing.assert_allclose(walk(clipped, 6), expected, atol=1e-6)
+    summing = optimizers.Lookahead(keras.optimizers.SGD(1.0, gradient_accumulation_steps=2), 2)
+    expected = DATA.reals[0] - DATA.logits[:4].sum(axis=0) / 4
+    np.testing.assert_allclose(walk(summing, 5), expected, atol=1e-6)
+
+
+def test_slow_weights_start_from_what_was_loaded_after_the_build():
+    optimizer, variable = optimizers.Lookahead("sgd"), keras.Variable(DATA.reals[1])
+    optimizer.build([variable])
+    variable.assign(DATA.reals[0])
+    np.testing.assert_array_equal(
+        walk(optimizer, 6, [variable]), walk(optimizers.Lookahead("sgd"), 6)
+    )
+
+
+@pytest.mark.parametrize("kind", [optimizers.AdamW, optimizers.RectifiedAdam])
+def test_a_factor_scales_the_rate_and_the_decay(kind):
+    model = two_layers()
+    model.compile(kind(learning_rate=0.1, weight_decay=0.2), "mse")
+    kerasx.scale_rates(model, {"b": 0.5})
+    alone = keras.Variable(model.weights[1].numpy())
+    halved = kind(learning_rate=0.05, weight_decay=0.1 if kind is optimizers.AdamW else 0.2)
+    model.optimizer.apply([ops.ones(each.shape) for each in model.weights], model.weights)
+    halved.apply([ops.ones(alone.shape)], [alone])
+    np.testing.assert_allclose(model.weights[1].numpy(), alone.numpy(), atol=1e-6)
+
+
+def test_an_embedding_is_decayed_whole_and_a_callback_can_change_the_decay():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Embedding(3, 1, "ones")])
+    model.compile(optimizers.SGDW(0.5, lr=0), "mse")
+    model.train_on_batch(np.zeros((1, 2)), np.zeros((1, 2, 1)))
+    model.optimizer.weight_decay = 0.25
+    model.train_on_batch(np.zeros((1, 2)), np.zeros((1, 2, 1)))
+    assert model.get_weights()[0].ravel().tolist() == [0.375] * 3
+
+
+def test_an_edited_decay_is_named():
+    train(linear(optimizer=optimizers.SGDW(0.5)), epochs=1)
+    restart()
+    with pytest.warns(kerasx.KerasxWarning, match="learning rate and weight decay"):
+        train(linear(optimizer=optimizers.SGDW(0.25)), epochs=2)
+
+
+@pytest.mark.parametrize("update_weights", [False, True])
+def test_the_keras_file_has_the_averages(update_weights):
+    def fit(*listed):
+        model = linear(optimizer=optimizers.MovingAverage(keras.optimizers.SGD(0.05), 0.5))
+        model.fit(X, Y, shuffle=False, callbacks=listed, verbose=0)
+        return model
+
+    model, plain = fit(callbacks.AverageModelCheckpoint(update_weights, "m.keras")), fit()
+    trained = plain.get_weights()
+    plain.optimizer.swap_weights()
+    assert not np.array_equal(trained[0], plain.get_weights()[0])
+    np.testing.assert_equal(keras.models.load_model("m.keras").get_weights(), plain.get_weights())
+    np.testing.assert_equal(model.get_weights(), plain.get_weights() if update_weights else trained)
+
+
+def test_a_run_whose_time_was_up_goes_on(capsys):
+    assert train(linear(), before=[callbacks.TimeStopping(0, verbose=1)]).epoch == [0]
+    assert "Stopped after epoch 1" in capsys.readouterr().out
+    restart()
+    assert train(linear(), before=[callbacks.TimeStopping(999, verbose=1)]).epoch == [0, 1, 2]
+    assert "Stopped" not in capsys.readouterr().out
+
+
+def test_configs_of_schedules():
+    for schedule in (CYCLE, optimizers.ExponentialCyclicalLearningRate(0.1, 1, 2, gamma=0.5)):
+        config = json.loads(json.dumps(keras.optimizers.schedules.serialize(schedule)))
+        assert float(keras.optimizers.schedules.deserialize(config)(6)) == float(schedule(6))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: optimizers.AdamW(-1), "weight_decay=-1"),
+        (lambda: optimizers.LAMB(exclude_from_weight_decay=["("]), "must be regexes"),
+        (lambda: optimizers.Lookahead("sgd", use_ema=True), "inner `optimizer`"),
+        (lambda: optimizers.SWA(keras.optimizers.SGD(loss_scale_factor=8)), "loss scale"),
+        (lambda: optimizers.SWA("sgd").assign_average_vars([]), "no averages yet"),
+        (lambda: callbacks.AverageModelCheckpoint(True, "cp.ckpt"), "must end in"),
+        (lambda: train(linear(), after=[callbacks.AverageModelCheckpoint(True, "m.h5")]), "SGD"),
+    ],
+)
+def test_mistakes(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make()
