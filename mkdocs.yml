@@ -64,6 +64,7 @@ nav:
       - api/summary.md
       - api/tuning.md
       - api/distribute.md
+      - api/addons.md
   - Internals:
       - format.md
       - performance.md

@@ -34,7 +34,7 @@ def public_names(module=kerasx):
             yield f"{module.__name__}.{name}", value
 
 
-@pytest.mark.parametrize("page", filter(code_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 @pytest.mark.exhaustive
 def test_page(page):
     namespace = {"__name__": page.stem}

@@ -303,3 +303,27 @@ def test_an_optimizer_lists_all_its_slots():
     optimizer = keras.optimizers.Adam()
     optimizer.build(linear().trainable_variables)
     assert list(map(len, _keras.slots_by_kind(optimizer).values())) == [2, 2]
+
+
+def test_an_optimizer_can_take_over_the_clipped_update_and_the_decay():
+    class Watching(_keras.SteppedOptimizer):
+        def _update_all(self, gradients, variables, learning_rate):
+            seen.append((float(gradients[0][0]), variables[0], self._index(variables[0])))
+
+    seen, variable = [], keras.Variable([2.0])
+    Watching(0.1, weight_decay=0.5, clipvalue=1.0).apply([keras.ops.full((1,), 3.0)], [variable])
+    [(gradient, given, index)] = seen
+    assert (gradient, given is variable, index, variable.numpy()[0]) == (1, True, 0, 2)
+
+
+def test_a_loss_knows_that_it_is_the_compiled_one():
+    class Asking(keras.losses.MeanSquaredError):
+        def __call__(self, *arguments):
+            seen.append(_keras.is_called_as_compiled_loss(self))
+            return super().__call__(*arguments)
+
+    seen, model = [], linear()
+    model.compile(loss=(loss := Asking()))
+    model.compute_loss(X, *[keras.ops.ones((2, 1))] * 2)
+    loss(Y, Y)
+    assert seen == [True, False]
