@@ -8,6 +8,8 @@ from keras import ops
 Metric = str | Callable[[Any], Any]
 
 NAMES = ("L2", "squared-L2", "angular")
+# Adding its square keeps the slope of a root finite, and is lost in the rounding of real distances.
+_TINY = 2.0**-60
 
 
 def pairwise(embeddings: Any, metric: Metric) -> Any:
@@ -42,11 +44,9 @@ def ordering(embeddings: Any, metric: Metric) -> Any:
 def finish(values: Any, metric: Metric) -> Any:
     if callable(metric):
         return values
-    # Rounding can take a value below zero, where the root has no gradient. NaN must get through.
-    is_zero = values <= 0
-    return ops.where(
-        is_zero, 0, ops.sqrt(ops.where(is_zero, 1, values)) if metric == "L2" else values
-    )
+    # Rounding can take a value below zero, where the root has no gradient.
+    values = ops.relu(values)
+    return ops.sqrt(values + _TINY**2) - _TINY if metric == "L2" else values
 
 
 def _centre(embeddings: Any) -> Any:

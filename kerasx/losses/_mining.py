@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kerasx.losses import _sorting
+from kerasx.losses import _rows
 
 _INFINITY = float("inf")
 # With more positives for an anchor than this, one sort is quicker than a pass for each.
@@ -65,15 +65,11 @@ def _by_passes(distances: Any, same: Any, classes: Classes, margin: Any) -> tupl
     def take_pass(number: Any, coefficients: Any, hinges: Any) -> tuple[Any, Any, Any]:
         partner = ops.take(classes.order, classes.start + (classes.rank + number) % classes.size)
         positive = ops.take(flat, rows * count + partner)
-        farther = ops.where(negatives > positive[:, None], negatives, _INFINITY)
-        negative = ops.minimum(ops.min(farther, axis=1), farthest)
+        negative = ops.minimum(_rows.least_above(negatives, positive), farthest)
         hinge = positive - negative + margin
         is_active = (number <= positives) & (hinge >= 0)
         active = ops.cast(is_active, distances.dtype)
-        chosen = ops.cast(negatives == negative[:, None], distances.dtype)
-        share = active / ops.maximum(ops.sum(chosen, axis=1), 1)
-        is_partner = rows[None, :] == ops.where(is_active, partner, -1)[:, None]
-        coefficients = ops.where(is_partner, 1, coefficients - chosen * share[:, None])
+        coefficients = _rows.move(coefficients, active, negatives, negative, partner)
         return number + 1, coefficients, hinges + ops.where(is_active, hinge, 0)
 
     passes = ops.max(positives)
@@ -101,16 +97,16 @@ def _by_sorting(
     is_other = ops.arange(count, dtype="int32")[None, :] != rows + first
     is_positive = same & is_other & (positives[:, None] > 0)
     negatives = ops.where(same, -_INFINITY, distances)
-    ordered = _sorting.sort_rows(negatives)
+    ordered = _rows.sort_rows(negatives)
     # A negative that is only as far as a positive must not be found for it.
     nudged = distances + (ops.abs(distances) * 2**-23 + 1e-37)
     sought = ops.where(same, ops.minimum(nudged, ordered[:, -1:]), distances)
     # The negatives at one distance, and the positives that choose them, get one place.
-    places = _sorting.search_rows(ordered, sought)
-    hinges = distances - _sorting.gather_rows(ordered, places) + margin
+    places = _rows.search_rows(ordered, sought)
+    hinges = distances - _rows.gather_rows(ordered, places) + margin
     is_active = is_positive & (hinges >= 0)
     active = ops.cast(is_active, dtype)
-    sizes = _sorting.add_up_rows(ops.cast(~same, dtype), places)
-    shares = _sorting.add_up_rows(active, places) / ops.maximum(sizes, 1)
-    coefficients = ops.where(same, active, -_sorting.gather_rows(shares, places))
+    sizes = _rows.add_up_rows(ops.cast(~same, dtype), places)
+    shares = _rows.add_up_rows(active, places) / ops.maximum(sizes, 1)
+    coefficients = ops.where(same, active, -_rows.gather_rows(shares, places))
     return coefficients, ops.sum(ops.where(is_active, hinges, 0), axis=1)

@@ -130,8 +130,11 @@ class WeightNormalization(keras.layers.Wrapper):
                         "With `data_init=True` on several devices, call the model on one batch "
                         "before `fit`, so that all start from the same weights."
                     )
-        elif _keras.current_scope() is None:
+        elif _keras.current_scope() is None and keras.backend.backend() == "tensorflow":
             ops.cond(is_due, lambda: self._start_in_place(inputs), lambda: None)
+        elif _keras.current_scope() is None:
+            if self.initialized.numpy() == _NOT_YET:
+                self._start_in_place(inputs)
         elif self.data_init:
             self._start_in_spares(inputs, is_due)
         else:
@@ -160,7 +163,7 @@ class WeightNormalization(keras.layers.Wrapper):
         values = ops.cond(is_due, changes, lambda: [each.value for each in spares])
         for spare, value in zip(spares, values, strict=True):
             spare.assign(ops.stop_gradient(value))
-        self.initialized.assign(ops.where(is_due, _IN_SPARES, self.initialized))
+        self.initialized.assign(ops.where(is_due, _IN_SPARES, self.initialized.value))
 
     def _fitted_to(self, inputs: Any) -> list[tuple[keras.Variable, Any]]:
         """`g` and the bias, each with the value that this batch gives it."""
@@ -171,7 +174,7 @@ class WeightNormalization(keras.layers.Wrapper):
         if getattr(self.layer, "data_format", None) == "channels_first":
             outputs = ops.moveaxis(outputs, 1, -1)
         mean, variance = ops.moments(outputs, list(range(len(outputs.shape) - 1)))
-        scale, (repeats, rest) = ops.rsqrt(variance + 1e-10), divmod(*self.g.shape, *mean.shape)
+        scale, (repeats, rest) = ops.rsqrt(variance + 1e-10), divmod(self.g.shape[0], mean.shape[0])
         if rest:
             raise ValueError(
                 f"`data_init=True` needs a kernel whose last axis has the {mean.shape[0]} outputs. "

@@ -68,7 +68,9 @@ class Wrapper(AddonsOptimizer):
         # Keras may build an optimizer long before its first step, as `evaluate` does, and the
         # script may load other weights in between.
         is_first = step == 0
-        starts = [ops.where(is_first, *pair) for pair in zip(variables, copies, strict=True)]
+        starts = [
+            ops.where(is_first, v.value, c.value) for v, c in zip(variables, copies, strict=True)
+        ]
         self.inner_optimizer.apply(gradients, variables)
         has_updated = ops.cast(self.iterations, "int32") > step
         share = ops.where(has_updated, ops.cast(self._share(step), "float32"), 0)

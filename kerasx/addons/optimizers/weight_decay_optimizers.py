@@ -57,7 +57,12 @@ class AdamW(_Decoupled, _Adam):
         name: str = "AdamW",
         **kwargs: Any,
     ) -> None:
-        adam = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
+        adam: dict[str, Any] = {
+            "beta_1": beta_1,
+            "beta_2": beta_2,
+            "epsilon": epsilon,
+            "amsgrad": amsgrad,
+        }
         super().__init__(learning_rate, weight_decay, name=name, **adam, **kwargs)
 
 
@@ -81,5 +86,5 @@ class SGDW(_Decoupled, _SGD):
         name: str = "SGDW",
         **kwargs: Any,
     ) -> None:
-        sgd = {"momentum": float(momentum), "nesterov": nesterov}
+        sgd: dict[str, Any] = {"momentum": float(momentum), "nesterov": nesterov}
         super().__init__(learning_rate, weight_decay, name=name, **sgd, **kwargs)

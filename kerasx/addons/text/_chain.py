@@ -77,6 +77,12 @@ class Sequences:
 
 
 def log_norm(sequences: Sequences, transitions: Any) -> Any:
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        # TensorFlow's XLA has no gradient for a loop within a branch.
+        if tf.__internal__.get_enclosing_xla_context():
+            return _log_norm_by_logs(sequences, transitions)
     spread = ops.max(transitions) - ops.min(transitions)
     return ops.cond(
         spread <= _WIDEST_FOR_PRODUCTS,

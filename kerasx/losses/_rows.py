@@ -1,10 +1,39 @@
-"""Sorting, searching and indexing in each row of a matrix, by each backend's quickest means."""
+"""Sorting, searching and indexing in each row of a matrix, by each backend's quickest means.
+
+PyTorch fuses nothing, so there they work in place, and on floats, as it is slow with booleans.
+"""
 
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
+
+
+def least_above(matrix: Any, bounds: Any) -> Any:
+    """Each row's least value above its bound, or a huge one if there is none."""
+    if keras.backend.backend() != "torch":
+        return ops.min(ops.where(matrix > bounds[:, None], matrix, float("inf")), axis=1)
+    import torch
+
+    is_out = torch.le(matrix, bounds[:, None], out=torch.empty_like(matrix))
+    largest = torch.finfo(matrix.dtype).max
+    return torch.maximum(is_out.mul_(2).sub_(1).mul_(largest), matrix, out=is_out).amin(1)
+
+
+def move(totals: Any, amounts: Any, matrix: Any, values: Any, places: Any) -> Any:
+    """Moves each row's amount to its place, evenly from the cells where `matrix` has its value."""
+    if keras.backend.backend() != "torch":
+        chosen = ops.cast(matrix == values[:, None], matrix.dtype)
+        shares = amounts / ops.maximum(ops.sum(chosen, axis=1), 1)
+        columns = ops.arange(ops.shape(matrix)[1], dtype="int32")
+        is_place = columns[None, :] == ops.where(amounts > 0, places, -1)[:, None]
+        return ops.where(is_place, amounts[:, None], totals - chosen * shares[:, None])
+    import torch
+
+    chosen = torch.eq(matrix, values[:, None], out=torch.empty_like(matrix))
+    totals.addcmul_(chosen, (-amounts / chosen.sum(1).clamp_(min=1))[:, None])
+    return totals.scatter_add_(1, places[:, None].long(), amounts[:, None])
 
 
 def sort_rows(matrix: Any) -> Any:
