@@ -35,6 +35,12 @@ def make_quick():
         import tensorflow as tf
 
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        # On a busy machine, dropping an iterator can wait a minute for its autotuning thread.
+        untuned, prefetch = tf.data.Options(), tf.data.Dataset.prefetch
+        untuned.autotune.enabled = False
+        tf.data.Dataset.prefetch = lambda *given, **named: prefetch(*given, **named).with_options(
+            untuned
+        )
 
 
 def run_quickly(function, *arguments, **keywords):

@@ -39,6 +39,20 @@ def test_in_a_compiled_tagger_they_train_and_survive_a_kill_and_a_file(mixed_flo
     assert (predicted == tags)[WORDS > 0].mean() > 0.5
 
 
+def test_a_tagger_knows_the_padding_behind_an_rnn_and_counts_right_tags():
+    rnn = keras.layers.Bidirectional(keras.layers.SimpleRNN(2, return_sequences=True))
+    base = keras.Sequential([keras.layers.Embedding(9, 4, mask_zero=True), rnn])
+    model, words = text.CRFModelWrapper(base, 3), np.array([[1, 2, 0, 0], [3, 4, 5, 6]])
+    (_, lengths, _), tags = model(words, return_crf_internal=True)
+    assert keras.ops.convert_to_numpy(lengths).tolist() == [2, 4]
+    model.compile(metrics=["accuracy"])
+    labels = keras.ops.convert_to_numpy(tags).copy()
+    labels[1, :3] = (labels[1, :3] + 1) % 3
+    assert model.test_on_batch(words, labels, return_dict=True)["accuracy"] == pytest.approx(0.5)
+    with pytest.raises(TypeError, match="symbolic tensors"):
+        text.crf_decode(keras.Input((4, 3)), np.eye(3), [4])
+
+
 def enumerated(potentials, transitions):
     paths = list(itertools.product(range(len(transitions)), repeat=len(potentials)))
     steps = np.arange(len(potentials))

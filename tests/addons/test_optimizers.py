@@ -171,3 +171,14 @@ def test_configs_of_schedules():
 def test_mistakes(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_the_decay_can_be_a_variable_or_become_a_function_of_the_step():
+    decay = keras.Variable(0.0, trainable=False)
+    by_variable, by_step = optimizers.SGDW(decay, 0.0), optimizers.SGDW(lambda: None, 0.0)
+    by_step.weight_decay = lambda: 0.5 * keras.ops.cast(by_step.iterations, "float32")
+    raise_it = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: decay.assign(0.5))
+    for optimizer in (by_variable, by_step):
+        start = (model := linear(optimizer=optimizer)).get_weights()[0]
+        model.fit(X[:4], Y[:4], epochs=2, callbacks=[raise_it], verbose=0)
+        np.testing.assert_allclose(model.get_weights()[0], start / 2)

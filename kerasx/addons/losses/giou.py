@@ -48,16 +48,18 @@ def giou_loss(y_true: Any, y_pred: Any, mode: str = "giou") -> Any:
             "`y_true` and `y_pred` must be boxes, with 4 numbers in their last axis. "
             f"Received: shapes {tuple(wanted.shape)} and {tuple(found.shape)}"
         )
-    (low, high), (true_low, true_high) = (ops.split(each, 2, axis=-1) for each in (found, wanted))
-    overlap = _area(ops.maximum(low, true_low), ops.minimum(high, true_high))
+    # Each coordinate is a tensor of its own, as operations along an axis of two are slow.
+    corners = (ops.unstack(each, 4, axis=-1) for each in (found, wanted))
+    (low, high), (true_low, true_high) = ((each[:2], each[2:]) for each in corners)
+    overlap = _area(map(ops.maximum, low, true_low), map(ops.minimum, high, true_high))
     union = _area(low, high) + _area(true_low, true_high) - overlap
     loss = 1 - ratio(overlap, union)
     if mode == "iou":
         return loss
-    hull = _area(ops.minimum(low, true_low), ops.maximum(high, true_high))
+    hull = _area(map(ops.minimum, low, true_low), map(ops.maximum, high, true_high))
     return loss + ratio(hull - union, hull)
 
 
 def _area(low: Any, high: Any) -> Any:
-    height, width = ops.unstack(ops.relu(high - low), 2, axis=-1)
+    height, width = (ops.relu(end - start) for start, end in zip(low, high, strict=True))
     return height * width

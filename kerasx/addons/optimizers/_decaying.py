@@ -33,8 +33,8 @@ class DecayingOptimizer(AddonsOptimizer):
         self.decay = check_number("decay", decay, 0)
         # Keras has a method with the argument's name.
         self._undecayed = as_patterns("exclude_from_weight_decay", exclude_from_weight_decay)
-        if not callable(weight_decay):
-            is_tensor = ops.is_tensor(weight_decay) or isinstance(weight_decay, keras.Variable)
+        if not (callable(weight_decay) or hasattr(weight_decay, "assign")):
+            is_tensor = ops.is_tensor(weight_decay)
             number = float(ops.convert_to_numpy(weight_decay)) if is_tensor else weight_decay
             start = keras.initializers.Constant(check_number("weight_decay", number, 0))
             weight_decay = self.add_variable((), start, name="weight_decay")
@@ -47,12 +47,14 @@ class DecayingOptimizer(AddonsOptimizer):
 
     @weight_decay.setter
     def weight_decay(self, value: Any) -> None:
-        if isinstance(self.weight_decay, keras.Variable) and not callable(value):
+        if hasattr(self.weight_decay, "assign") and not callable(value):
             self.weight_decay.assign(value)
+        elif callable(value) and not self.built:
+            self._weight_decay = value
         elif self.weight_decay is not None:
             raise TypeError(
-                "Only a number as `weight_decay` can be replaced, and only by a number. "
-                f"Received: weight_decay={value!r}"
+                "A number as `weight_decay` can be replaced by a number at any time, and anything "
+                f"by a function before the first step. Received: weight_decay={value!r}"
             )
 
     def _update_all(self, gradients: list[Any], variables: list[Any], learning_rate: Any) -> None:
@@ -81,7 +83,7 @@ class DecayingOptimizer(AddonsOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         decay = self.weight_decay
-        if isinstance(decay, keras.Variable):
+        if hasattr(decay, "assign"):
             decay = float(decay.numpy())
         config = {**super().get_config(), "decay": self.decay}
         if self._undecayed:

@@ -32,7 +32,8 @@ class AdamW(_Decoupled, _Adam):
         [0.75]
 
     Args:
-        weight_decay: A number, a schedule, or a function of no arguments.
+        weight_decay: A number, a variable, a schedule, or a function of no arguments. On JAX such
+            a function sees changes only in the optimizer's own variables, such as `iterations`.
         learning_rate: As in Keras's `Adam`.
         beta_1: As in Keras's `Adam`.
         beta_2: As in Keras's `Adam`.

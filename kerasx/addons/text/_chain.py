@@ -22,6 +22,11 @@ class Sequences:
     """A batch of potentials, with the real steps of each row moved to its front."""
 
     def __init__(self, potentials: Any, lengths: Any) -> None:
+        if isinstance(potentials, keras.KerasTensor):
+            raise TypeError(
+                "The CRF functions need values, and got the symbolic tensors of a functional "
+                "model. Call them in a layer or a training step, or use `CRFModelWrapper`."
+            )
         potentials = widened(potentials)
         if len(potentials.shape) != 3:
             raise ValueError(

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasx._model import _places
 from kerasx.addons.text.crf import crf_log_likelihood
 from kerasx.losses._triplet import serializable
 from kerasx.models import StepModel
@@ -35,6 +36,27 @@ class CRFModelWrapper(StepModel):
         super().__init__(name=kwargs.pop("name", None), autocast=False)
         self.crf_layer = CRF(units, *args, name="crf", **kwargs)
         self.base_model = base_model
+        # Keras 3.16 drops the mask after an RNN, and the field would be trained on the padding.
+        for layer in _places.layer_places(base_model).values():
+            if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
+                layer.supports_masking = True
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """`"accuracy"` is the share of right tags. Keras would take the tags for one-hot rows."""
+
+        def by_tag(metric: Any) -> Any:
+            return keras.metrics.Accuracy(metric) if metric in ("accuracy", "acc") else metric
+
+        metrics = keras.tree.map_structure(by_tag, metrics)
+        super().compile(optimizer, loss, loss_weights, metrics, *args, **kwargs)
 
     def call(
         self, inputs: Any, training: bool | None = None, return_crf_internal: bool = False
