@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the tests are known to pass on.
 TORCH ?= torch==2.13.0
+TORCH_PEERS := pytorch-metric-learning "torchjd[quadprog-projector]"
 # tensorflow-addons, the reference for kerasx.addons, needs an environment of its own.
 ADDONS_BASE_PYTHON ?= python3.11
 
@@ -73,6 +74,7 @@ benchmarks: $(MINIO) $(VENV)/.backends $(ADDONS)/.installed
 	$(BIN)/python benchmarks/triplets.py
 	$(BIN)/python benchmarks/retrieval.py
 	$(BIN)/python benchmarks/addons.py
+	KERAS_BACKEND=torch $(BIN)/python benchmarks/aggregation.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/tuning.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/limits.py
 	for backend in tensorflow jax torch; do for script in checkpoint steps cycles summaries; do \
@@ -86,7 +88,7 @@ $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.backends: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev,jax,torch]" "$(TORCH)" pytorch-metric-learning
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev,jax,torch]" "$(TORCH)" $(TORCH_PEERS)
 	touch $@ $(VENV)/.dev
 
 %/minio/bin/minio:

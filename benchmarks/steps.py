@@ -24,6 +24,13 @@ def main() -> None:
         "stock": (small_cnn(), "categorical_crossentropy"),
         "Combined": (small_cnn(), combined),
         "by hand": (small_cnn(), by_hand),
+        **{
+            f"weighting={weighting}": (
+                kerasx.models.Supervised(small_cnn()),
+                kerasx.losses.Combined(["categorical_crossentropy", "mse"], weighting=weighting),
+            )
+            for weighting in (None, "normalized", "dwa")
+        },
         "a rate for each layer": (small_cnn(), "categorical_crossentropy"),
     }
     for model, loss in setups.values():
@@ -33,6 +40,8 @@ def main() -> None:
     results = in_turns(contenders, 41)
     report("20 steps", results, "Supervised", "stock")
     report("20 steps", results, "Combined", "by hand")
+    for weighting in ("normalized", "dwa"):
+        report("20 steps", results, f"weighting={weighting}", "weighting=None")
     report("20 steps", results, "a rate for each layer", "stock")
 
 

@@ -1,5 +1,7 @@
 """Holds Keras to each private name that kerasx uses."""
 
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -327,3 +329,19 @@ def test_a_loss_knows_that_it_is_the_compiled_one():
     model.compute_loss(X, *[keras.ops.ones((2, 1))] * 2)
     loss(Y, Y)
     assert seen == [True, False]
+
+
+@only_on("jax")
+def test_a_step_takes_a_value_as_an_argument():
+    def loss(labels, predictions):
+        if (model := _keras.calling_trainer()) is not None:
+            _keras.add_step_argument(model, source)
+        argument = _keras.argument_for(source)
+        return 0 * predictions + (-1 if argument is None else argument)
+
+    source, model = types.SimpleNamespace(), linear()
+    model.compile("sgd", loss)
+    found = []
+    for source.value in np.float32([2, 3]):
+        found.append(model.evaluate(X[:8], Y[:8], verbose=0))
+    assert found == [2, 3] or (_keras.RELEASE != "3.16" and found == [-1, -1])

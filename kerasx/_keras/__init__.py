@@ -65,6 +65,7 @@ try:
     from kerasx._keras._running_fit import (
         RunningFit,
         calling_loop,
+        calling_trainer,
         is_called_as_compiled_loss,
         is_left_to_keras,
         lists_being_set_up,
@@ -83,6 +84,7 @@ try:
         set_mask,
         undivided,
     )
+    from kerasx._keras._step_arguments import add_step_argument, argument_for
     from kerasx._keras._tensorboard import RedirectedTensorBoard
     from kerasx._keras._tf_data import Pipeline
     from kerasx._keras._trainer import (

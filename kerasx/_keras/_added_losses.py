@@ -35,6 +35,15 @@ class AddedLosses:
                 self._lists.clear()
                 self._shadows.close()
 
+    @property
+    def is_collecting(self) -> bool:
+        return bool(self._lists.get(threading.get_ident()))
+
+    def pass_on(self, terms: list[Any]) -> None:
+        """Hands what a nested `collecting` found to the one around it, if there is one."""
+        if self.is_collecting:
+            self._add(terms)
+
     def _add(self, loss: Any) -> None:
         self._lists[threading.get_ident()][-1].extend(keras.tree.flatten(loss))
 

@@ -1,5 +1,6 @@
 """Finds the `fit` that is running. Keras shows a callback neither its siblings nor the data."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -70,8 +71,17 @@ def is_called_as_compiled_loss(loss: keras.Loss) -> bool:
     for is_keras, frame in _callers():
         is_call = is_keras and frame.f_code.co_name == "call"
         if is_call and isinstance(compiled := frame.f_locals.get("self"), CompileLoss):
-            return any(each.loss is loss for each in compiled._flat_losses)
+            return any(inspect.unwrap(each.loss) is loss for each in compiled._flat_losses)
     return False
+
+
+def calling_trainer() -> keras.Model | None:
+    """For a loss: the model whose `fit`, `evaluate` or single batch has led to it."""
+    for is_keras, frame in _callers():
+        is_entry = frame.f_code.co_name in ("fit", "evaluate", "train_on_batch", "test_on_batch")
+        if is_keras and is_entry and isinstance(model := frame.f_locals.get("self"), keras.Model):
+            return model
+    return None
 
 
 def running_fit(callbacks: object) -> "RunningFit | None":

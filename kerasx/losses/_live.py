@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasx import _keras
+
 
 class Live:
     def __init__(self, value: np.ndarray) -> None:
@@ -19,7 +21,15 @@ class Live:
             self._holder = keras.Variable(value, trainable=False, autocast=False)
 
     def read(self) -> Any:
-        return self._holder[...] if self._is_jax else self._holder.value
+        if not self._is_jax:
+            return self._holder.value
+        if (argument := _keras.argument_for(self)) is not None:
+            return keras.ops.convert_to_tensor(argument)
+        # A reference slows each call of a step, and can't be part of a sharded loop. So a model
+        # that reads this while it builds gets it as an argument in its steps.
+        if (model := _keras.calling_trainer()) is not None:
+            _keras.add_step_argument(model, self)
+        return self._holder[...]
 
     def write(self, value: np.ndarray) -> None:
         self.value = value

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import numbers
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -16,19 +16,30 @@ from keras.optimizers.schedules import LearningRateSchedule
 from kerasx import _keras
 from kerasx._fit._callback import FitCallback
 from kerasx._messages import check_choice, warn
-from kerasx.losses import _terms
+from kerasx.losses import _balancing, _terms
 from kerasx.losses._live import Live
 
 Weight: TypeAlias = float | LearningRateSchedule
 
 
 @dataclasses.dataclass
+class Call:
+    """The terms of one call by name, and a vector of them as they enter the sum."""
+
+    terms: dict[str, Any]
+    weighted: Any
+
+
+@dataclasses.dataclass
 class Drive:
-    """What a model lends to a `Combined` for a while, and the terms of each call meanwhile."""
+    """What a model lends to a `Combined` for a while, and the calls meanwhile."""
 
     step: Any = None
+    is_supervised: bool = False
     log_variances: Any = None
-    calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    balance: Any = None  # The state of `_balancing`.
+    rebalance: Callable[[Any], Any] | None = None  # From a training batch's terms to its factors.
+    calls: list[Call] = dataclasses.field(default_factory=list)
 
 
 @keras.saving.register_keras_serializable("kerasx")
@@ -51,8 +62,11 @@ class Combined(keras.Loss):
         weights: A list with a weight for each, or a dict by name; 1 by default. A weight is a
             number, or a Keras schedule of the step. A schedule needs `Supervised`, or this loss's
             `callback()` in `fit`.
-        weighting: `"uncertainty"` learns a log variance `s` for each term, which then counts as
-            `weight * (exp(-s) * term + s)` (Kendall et al. 2018). It needs `Supervised`.
+        weighting: A factor on each weight that changes by itself. It needs `Supervised`.
+            `"uncertainty"` learns a log variance `s` for each term, which then counts as
+            `weight * (exp(-s) * term + s)` (Kendall et al. 2018). `"normalized"` divides each term
+            by its running mean. `"dwa"` favours the terms that fell least in the last epoch (Liu
+            et al. 2019). These two apply to training only, so that `val_loss` stays comparable.
         name: The loss's name.
     """
 
@@ -65,7 +79,7 @@ class Combined(keras.Loss):
         name: str = "combined",
     ) -> None:
         super().__init__(name=name)
-        check_choice("weighting", weighting, (None, "uncertainty"))
+        check_choice("weighting", weighting, (None, "uncertainty", *_balancing.METHODS))
         self.weighting = weighting
         self.losses = _name_losses(losses)
         self.names = list(self.losses)
@@ -84,15 +98,16 @@ class Combined(keras.Loss):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         drive = self._drive
-        if self.weighting and drive.log_variances is None:
+        if self.weighting and not drive.is_supervised:
             raise ValueError(
                 f"`weighting={self.weighting!r}` has variables to learn, so the `Combined` must be "
                 "in the `loss` of a `kerasx.models.Supervised`."
             )
         divided = self.terms(y_true, y_pred, sample_weight)
         terms = {name: _keras.undivided(value) for name, value in divided.items()}
-        drive.calls.append(terms)
-        return _keras.divided(self.total(list(terms.values()), drive.log_variances))
+        weighted = self._weighted(list(terms.values()), drive.log_variances, drive.rebalance)
+        drive.calls.append(Call(terms, weighted))
+        return _keras.divided(ops.sum(weighted))
 
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
         """Each term's value by name, before its weight. `sample_weight` may be a dict by name."""
@@ -105,6 +120,14 @@ class Combined(keras.Loss):
 
     def total(self, terms: Sequence[Any], log_variances: Any = None) -> Any:
         """The weighted sum of the values that `terms` gave."""
+        return ops.sum(self._weighted(terms, log_variances))
+
+    def _weighted(
+        self,
+        terms: Sequence[Any],
+        log_variances: Any,
+        rebalance: Callable[[Any], Any] | None = None,
+    ) -> Any:
         is_driven = self._has_callback or self._drive.step is not None
         if self.has_schedules and not (is_driven or _keras.is_inferring_shapes()):
             raise ValueError(
@@ -114,7 +137,16 @@ class Combined(keras.Loss):
         values = ops.stack(list(terms))
         if log_variances is not None:
             values = ops.exp(-log_variances) * values + log_variances
-        return ops.sum(values * ops.cast(self._weights(), values.dtype))
+        if rebalance:
+            values = values * ops.cast(rebalance(values), values.dtype)
+        return values * ops.cast(self._weights(), values.dtype)
+
+    def driven_weights(self) -> Any:
+        """Within `driven_by`: a vector of the weights, times the factors of `weighting`."""
+        weights, drive = self._weights(), self._drive
+        if drive.log_variances is not None:
+            return weights * ops.exp(-drive.log_variances)
+        return weights if drive.balance is None else weights * drive.balance.value[0]
 
     def metrics(self) -> list[keras.Metric]:
         """For a plain model's `compile`: they log each term, before its weight, as `<name>_loss`.

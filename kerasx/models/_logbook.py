@@ -1,5 +1,6 @@
 """Turns what steps return into logs for the epoch."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,7 +11,31 @@ from kerasx import _keras
 from kerasx._messages import warn
 from kerasx._model._named_optimizers import members_of
 from kerasx.models import _backend
-from kerasx.models._step import OptimizerName, Step, add_up, regularizers, scalar
+from kerasx.models._step import Reading, Step, add_up, log_name, regularizers, scalar
+
+_STEPS = "steps_in_epoch"
+
+
+class Readings(keras.Metric):
+    """Logs that come in one vector. A metric for each would slow PyTorch down."""
+
+    def __init__(self, names: list[str], name: str) -> None:
+        super().__init__(name=name)
+        self.names = tuple(names)
+        self.totals = self.add_variable((len(names),), "zeros", name="totals")
+        self.count = self.add_variable((), "zeros", name="count")
+
+    def update_state(self, reading: Reading) -> None:
+        if reading.is_latest:
+            self.totals.assign(reading.values)
+            self.count.assign(1.0)
+        elif reading.values is not None:
+            self.totals.assign_add(reading.values * reading.weight)
+            self.count.assign_add(reading.weight)
+
+    def result(self) -> dict[str, Any]:
+        means = self.totals.value / ops.maximum(self.count.value, 1.0)
+        return dict(zip(self.names, ops.unstack(means), strict=True))
 
 
 class Logbook:
@@ -23,6 +48,7 @@ class Logbook:
         self.term_names: set[str] = set()
         self.has_compiled_metrics = False
         self._means: list[str] = []
+        self._hidden: list[str] = []  # The trackers that aren't logged under their own names.
         self._warnings: dict[str, str] = {}  # By the name of the tracker that counts their cause.
 
     def plan(self, step: Step, logs: Mapping[str, Any], metric_names: Collection[str]) -> None:
@@ -33,17 +59,30 @@ class Logbook:
         self._means = sorted(set(logs) - set(results) - set(metric_names) - {"loss"})
         wanted: dict[str, Any] = dict.fromkeys(self._means, keras.metrics.Mean)
         for update in step.updates:
-            wanted[_named(update.optimizer, "gradient_norm")] = keras.metrics.Mean
+            wanted[log_name(update.optimizer, "gradient_norm")] = keras.metrics.Mean
             optimizer = members_of(step.model.optimizer)[update.optimizer]
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-                wanted[_named(update.optimizer, "skipped_steps")] = keras.metrics.Sum
-                wanted[_named(update.optimizer, "loss_scale")] = keras.metrics.Mean
+                wanted[log_name(update.optimizer, "skipped_steps")] = keras.metrics.Sum
+                wanted[log_name(update.optimizer, "loss_scale")] = keras.metrics.Mean
         self._warnings = {f"warning_{n}": message for n, message in enumerate(step.warnings)}
         wanted.update(dict.fromkeys(self._warnings, keras.metrics.Sum))
+        readings = {_key(each): each.names for each in step.readings}
+        wanted.update({key: functools.partial(Readings, names) for key, names in readings.items()})
+        if step.training and step.options.diagnostics_every > 1:
+            wanted[_STEPS] = keras.metrics.Sum
+        self._hidden = [*self._warnings, *readings, _STEPS]
         self.trackers = {n: self.trackers.get(n) or kind(name=n) for n, kind in wanted.items()}
         losses = [n for n in self._means if n in step.term_names or n.endswith("_loss")]
         self.directions = _keras.LowerIsBetter([self.trackers[name] for name in losses])
-        self.names = [*results, *logs, *(n for n in wanted if n not in self._warnings)]
+        self.names = [*results, *logs, *(n for n in wanted if n not in self._hidden)]
+        self.names += [name for names in readings.values() for name in names]
+
+    def is_turn_of(self, every: int) -> Any:
+        """Whether the next step is the epoch's first, or a multiple of `every` steps after that."""
+        steps = ops.copy(self.trackers[_STEPS].result())
+        if _backend.replicas() > 1:
+            steps = _backend.sum_over_replicas([steps])[0] / _backend.replicas()
+        return ops.cast(steps, "int32") % every == 0
 
     def record(
         self, step: Step, logs: Mapping[str, Any], loss_tracker: keras.Metric, batch_size: Any
@@ -61,17 +100,22 @@ class Logbook:
         for update in step.updates:
             norm = ops.where(update.is_finite, update.norm, 0)
             is_finite = ops.cast(update.is_finite, "float32")
-            self.trackers[_named(update.optimizer, "gradient_norm")].update_state(norm, is_finite)
-            if skipped := self.trackers.get(_named(update.optimizer, "skipped_steps")):
+            self.trackers[log_name(update.optimizer, "gradient_norm")].update_state(norm, is_finite)
+            if skipped := self.trackers.get(log_name(update.optimizer, "skipped_steps")):
                 skipped.update_state((1 - is_finite) / _backend.replicas())
-                scale = self.trackers[_named(update.optimizer, "loss_scale")]
+                scale = self.trackers[log_name(update.optimizer, "loss_scale")]
                 scale.reset_state()  # Its last value is wanted, not its mean.
                 scale.update_state(
                     members_of(step.model.optimizer)[update.optimizer].scale_loss(1.0)
                 )
         for name, message in self._warnings.items():
             self.trackers[name].update_state(ops.cast(step.warnings.get(message, 0), "float32"))
-        logged = (name for name in self.trackers if name not in self._warnings)
+        if _STEPS in self.trackers:
+            self.trackers[_STEPS].update_state(1.0)
+        for reading in step.readings:
+            self.trackers[_key(reading)].update_state(reading)
+            results.update(self.trackers[_key(reading)].result())
+        logged = (name for name in self.trackers if name not in self._hidden)
         return {**results, **{name: self.trackers[name].result() for name in logged}}
 
     def warn_of(self, results: Mapping[str, Any]) -> None:
@@ -100,5 +144,5 @@ def logs_of(step: Step, returned: Any, training_terms: Collection[str]) -> dict[
     return logs
 
 
-def _named(optimizer: OptimizerName, log: str) -> str:
-    return f"{optimizer}_{log}" if optimizer else log
+def _key(reading: Reading) -> str:
+    return "_and_".join(reading.names).replace("/", "_")

@@ -11,7 +11,8 @@ from keras import ops
 
 from kerasx._keras._added_losses import AddedLosses
 from kerasx._model._arrays import widened
-from kerasx.models import _backend
+from kerasx.models import _backend, _conflicts, _term_gradients
+from kerasx.models._term_gradients import GradientOptions
 
 LossFn = Callable[[], Any]
 Variables = Sequence[keras.Variable]
@@ -28,13 +29,24 @@ class Update:
 
 
 @dataclasses.dataclass
+class Reading:
+    """Several logs in one vector. A rehearsal may give only their names."""
+
+    names: list[str]
+    values: Any = None
+    weight: Any = 1.0  # In their means over the epoch.
+    is_latest: bool = False  # Whether the last values are logged, and not their means.
+
+
+@dataclasses.dataclass
 class Step:
     model: keras.Model
     added_losses: AddedLosses
     training: bool = True
     # A rehearsal takes no gradients and applies none. It shows which variables and logs there are.
     is_rehearsal: bool = False
-    wants_diagnostics: bool = False
+    options: GradientOptions = dataclasses.field(default_factory=GradientOptions)
+    is_diagnosed: Any = None  # With `diagnostics_every`, whether it is this step's turn.
     share: Any = None  # This replica's part of the batch's rows, if there are several replicas.
 
     losses: list[Any] = dataclasses.field(default_factory=list)
@@ -43,6 +55,8 @@ class Step:
     term_names: set[str] = dataclasses.field(default_factory=set)
     targets: dict[OptimizerName, list[keras.Variable]] = dataclasses.field(default_factory=dict)
     updates: list[Update] = dataclasses.field(default_factory=list)
+    readings: list[Reading] = dataclasses.field(default_factory=list)
+    has_several_terms: bool = False
     metric_results: dict[str, Any] | None = None
     has_stale_results: bool = False
     # Warnings that depend on the data, each with whether this batch calls for it.
@@ -53,6 +67,13 @@ class Step:
 
     def evaluate(self, loss_fn: LossFn, variables: Variables, has_aux: bool) -> tuple[Any, Any]:
         """Returns the total, with regularizers and `add_loss` terms, and `loss_fn`'s result."""
+        terms, others, result = self._parts(loss_fn, variables, has_aux)
+        return add_up([*terms.values(), *others]), result
+
+    def _parts(
+        self, loss_fn: LossFn, variables: Variables, has_aux: bool
+    ) -> tuple[dict[str, Any], list[Any], Any]:
+        """Returns the named terms, the other parts of the total, and `loss_fn`'s result."""
         results = self.metric_results
         with self.added_losses.collecting(self.model) as added:
             result = loss_fn()
@@ -64,36 +85,120 @@ class Step:
                 f"Received: {type(result).__name__}"
             )
         terms = result[0] if has_aux else result
-        if isinstance(terms, Mapping):
-            self.term_names.update(terms)
-        named = terms if isinstance(terms, Mapping) else {"its result": terms}
-        parts = [scalar(f"`loss_fn` must return scalars, but {n}", t) for n, t in named.items()]
-        parts += [ops.sum(widened(each)) for each in added] + regularizers(variables)
-        if not parts:
+        is_named = isinstance(terms, Mapping)
+        given = terms if is_named else {"its result": terms}
+        named = {n: scalar(f"`loss_fn` must return scalars, but {n}", t) for n, t in given.items()}
+        others = [ops.sum(widened(each)) for each in added] + regularizers(variables)
+        if not (named or others):
             raise ValueError(
                 "There is no loss: `loss_fn` returned no terms, and no layer added any."
             )
-        return add_up(parts), result
+        if not is_named:
+            return {}, [*named.values(), *others], result
+        self.term_names.update(named)
+        self.has_several_terms |= len(named) > 1
+        return named, others, result
 
     def scaled_gradients(
-        self, loss_fn: LossFn, variables: Variables, optimizer: keras.Optimizer, has_aux: bool
+        self,
+        loss_fn: LossFn,
+        variables: Variables,
+        name: OptimizerName,
+        optimizer: keras.Optimizer,
+        has_aux: bool,
     ) -> tuple[Any, Any, list[Any]]:
         """Returns the total, `loss_fn`'s result, and this replica's share of scaled gradients."""
-        if self.is_rehearsal or not variables:
-            total, result = self.evaluate(loss_fn, variables, has_aux)
-            return total, result, [None] * len(variables)
+        names: list[str] = []
+
+        def scaled(loss: Any) -> Any:
+            share = loss if self.share is None else loss * ops.cast(self.share, loss.dtype)
+            return optimizer.scale_loss(share)
 
         def objective() -> tuple[Any, Any]:
             total, result = self.evaluate(loss_fn, variables, has_aux)
-            share = total if self.share is None else total * ops.cast(self.share, total.dtype)
-            return optimizer.scale_loss(share), (total, result)
+            return scaled(total), (total, result)
 
-        gradients, (total, result) = _backend.differentiate(objective, variables)
+        def objectives() -> tuple[list[Any], Any]:
+            """The terms, and then what is differentiated as a whole, if there is any."""
+            terms, others, result = self._parts(loss_fn, variables, has_aux)
+            names[:], total = terms, add_up([*terms.values(), *others])
+            is_aggregated = self.options.aggregation != "sum" and len(terms) > 1
+            whole = ([add_up(others)] if others else []) if is_aggregated else [total]
+            return list(map(scaled, [*terms.values(), *whole])), (total, result)
+
+        if self.is_rehearsal or not variables:
+            _, (total, result) = objectives()
+            self._log_terms(name, names)
+            return total, result, [None] * len(variables)
+        if self.options.needs_terms:
+            stacks_of, count, (total, result) = _backend.linearize(objectives, variables)
+            gradients = self._by_term(stacks_of, names, count, variables, name, optimizer)
+        else:
+            gradients, (total, result) = _backend.differentiate(objective, variables)
         if all(gradient is None for gradient in gradients):
             raise ValueError(
                 "The loss depends on none of `variables`. The model must run inside `loss_fn`."
             )
         return total, result, gradients
+
+    def _by_term(
+        self,
+        stacks_of: Callable[[range], list[Any]],
+        terms: list[str],
+        count: int,
+        variables: Variables,
+        name: OptimizerName,
+        optimizer: keras.Optimizer,
+    ) -> list[Any]:
+        """Logs the terms' gradients and aggregates them. `stacks_of` differentiates objectives."""
+        own, scale = range(len(terms)), _scale(optimizer)
+        gradients = [None] * len(variables)
+        if count > len(terms):
+            gradients = _each(lambda stack: stack[0], stacks_of(range(len(terms), count)))
+        if not terms:
+            return gradients
+        if self.options.aggregation == "sum" or len(terms) == 1:
+            if self.options.logs_terms:
+                self._diagnose(name, terms, lambda: stacks_of(own), scale)
+            return gradients
+        stacks = _term_gradients.over_replicas(stacks_of(own))
+        gram = _term_gradients.gram_matrix(stacks, len(terms), scale)
+        norms, cosines = _conflicts.norms_and_cosines(gram)
+        self._log_terms(name, terms, gram)
+        step = getattr(optimizer, "inner_optimizer", optimizer).iterations
+        factors = _conflicts.term_factors(self.options.aggregation, norms, cosines, step)
+        factors = factors / _backend.replicas()  # The replicas' gradients are summed later.
+        for index, (stack, variable) in enumerate(zip(stacks, variables, strict=True)):
+            if stack is not None:
+                found = ops.cast(_term_gradients.weighted_sum(stack, factors), variable.dtype)
+                gradients[index] = found if gradients[index] is None else gradients[index] + found
+        return gradients
+
+    def _diagnose(
+        self, name: OptimizerName, terms: list[str], stacks: Callable[[], list[Any]], scale: Any
+    ) -> None:
+        count = len(terms)
+
+        def gram() -> Any:
+            return _term_gradients.gram_matrix(
+                _term_gradients.over_replicas(stacks()), count, scale
+            )
+
+        if self.is_diagnosed is None or not _backend.can_branch():
+            return self._log_terms(name, terms, gram())
+        found = ops.cond(self.is_diagnosed, gram, lambda: ops.zeros((count, count), "float32"))
+        self._log_terms(name, terms, found)
+
+    def _log_terms(self, name: OptimizerName, terms: list[str], gram: Any = None) -> None:
+        if not (self.options.logs_terms and terms):
+            return
+        reading = Reading([log_name(name, each) for each in _term_gradients.log_names(terms)])
+        if gram is not None:
+            reading.values = _term_gradients.log_values(*_conflicts.norms_and_cosines(gram))
+            counts = ops.all(ops.isfinite(gram))
+            counts = counts if self.is_diagnosed is None else counts & self.is_diagnosed
+            reading.weight = ops.cast(counts, "float32")
+        self.readings.append(reading)
 
     def unscale(
         self, total: Any, gradients: list[Any], name: OptimizerName, optimizer: keras.Optimizer
@@ -125,9 +230,9 @@ class Step:
         """Applies true gradients. Returns the loss that they came from, if that is known."""
         total, is_finite = self._unapplied.pop(name, None), self._is_finite.get(name)
         is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        if is_scaled or self.wants_diagnostics:
+        if is_scaled or self.options.diagnostics:
             is_finite = _all_finite(gradients, is_finite)
-        if self.wants_diagnostics:
+        if self.options.diagnostics:
             squares = [ops.sum(ops.square(widened(each))) for each in gradients if each is not None]
             self.updates.append(Update(name, is_finite, ops.sqrt(add_up(squares or [0.0]))))
         if transform and variables:
@@ -161,6 +266,14 @@ def scalar(complaint: str, value: Any) -> Any:
         found = f"has shape {tuple(value.shape)}" if is_number else f"is a {type(value).__name__}"
         raise ValueError(f"{complaint} {found}. Take a mean, as `ops.mean` or `mean_loss` does.")
     return widened(value)
+
+
+def log_name(optimizer: OptimizerName, log: str) -> str:
+    return f"{optimizer}_{log}" if optimizer else log
+
+
+def rows_of(data: Any) -> Any:
+    return ops.shape(next(leaf for leaf in keras.tree.flatten(data) if leaf is not None))[0]
 
 
 def regularizers(variables: Variables) -> list[Any]:

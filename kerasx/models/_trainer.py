@@ -21,7 +21,8 @@ from kerasx._model._named_optimizers import members_of
 from kerasx.checkpoints._storage import _codec
 from kerasx.models import _backend, _compiling
 from kerasx.models._logbook import Logbook, logs_of
-from kerasx.models._step import Step
+from kerasx.models._step import Step, rows_of
+from kerasx.models._term_gradients import GradientOptions
 
 
 @dataclasses.dataclass
@@ -36,8 +37,10 @@ class Phase:
 class Progress:
     """What the trainer holds, in an object that Keras neither tracks nor saves."""
 
-    def __init__(self, auto_scale_loss: bool = True, diagnostics: bool = False) -> None:
-        self.auto_scale_loss, self.diagnostics = auto_scale_loss, diagnostics
+    def __init__(
+        self, auto_scale_loss: bool = True, options: GradientOptions | None = None
+    ) -> None:
+        self.auto_scale_loss, self.options = auto_scale_loss, options or GradientOptions()
         self.train, self.test = Phase(training=True), Phase(training=False)
         self.phase = self.train
         self.trainable: list[int] | None = None  # What the traced training step updates.
@@ -107,7 +110,9 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
         jit_compile: bool | str = "auto",
         auto_scale_loss: bool = True,
         *,
-        diagnostics: bool = False,
+        aggregation: str = "sum",
+        diagnostics: bool | str = False,
+        diagnostics_every: int = 1,
     ) -> None:
         """As in Keras, but for these arguments.
 
@@ -115,13 +120,20 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
             optimizer: One optimizer, or a dict of them by name.
             auto_scale_loss: Whether each optimizer gets a loss scale if any layer is
                 `mixed_float16`.
+            aggregation: How the gradients of a loss's terms become one update. `"pcgrad"` (Yu et
+                al. 2020) and `"upgrad"` (Quinton and Rey 2024) first take out of each gradient what
+                works against the others. Where none conflict, both equal `"sum"`.
             diagnostics: Whether to log `gradient_norm`, and with a loss scale `loss_scale` and
-                `skipped_steps`. A named optimizer's logs start with its name.
+                `skipped_steps`. `"terms"` also logs `<term>_gradient_norm` and
+                `<term>_<term>_cosine`. A named optimizer's logs start with its name.
+            diagnostics_every: The terms are measured in each epoch's first step, and then at this
+                interval, as each costs a backward pass.
         """
+        options = GradientOptions(aggregation, diagnostics, diagnostics_every)
         optimizer = _compiling.get_optimizer(optimizer)
         if auto_scale_loss:
             optimizer = _compiling.with_loss_scaling(self, optimizer)
-        self._kerasx = Progress(auto_scale_loss, diagnostics)
+        self._kerasx = Progress(auto_scale_loss, options)
         _keras.forget_compiled_objectives(self)
         super().compile(
             optimizer,
@@ -249,7 +261,8 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
             **config,
             "optimizer": keras.saving.serialize_keras_object(self.optimizer),
             "auto_scale_loss": self._kerasx.auto_scale_loss,
-            "diagnostics": self._kerasx.diagnostics,
+            "diagnostics": False,
+            **self._kerasx.options.config(),
             "optimized": targets,
         }
 
@@ -309,7 +322,7 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
                     f"Call `fit` or `evaluate`, which prepare `{name}` for the data."
                 )
             record, logs = self.__take_step(portable, data, phase, is_rehearsal=False)
-            return phase.logbook.record(record, logs, _keras.loss_tracker(self), _rows(data))
+            return phase.logbook.record(record, logs, _keras.loss_tracker(self), rows_of(data))
 
         with _keras.replacing_step(self, name, _backend.native_step(self, step, phase.training)):
             yield
@@ -319,10 +332,12 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
     ) -> tuple[Step, dict[str, Any]]:
         progress, previous = self._kerasx, self._kerasx.step
         progress.step = step = Step(
-            self, progress.added_losses, phase.training, is_rehearsal, progress.diagnostics
+            self, progress.added_losses, phase.training, is_rehearsal, progress.options
         )
+        if phase.training and not is_rehearsal and progress.options.diagnostics_every > 1:
+            step.is_diagnosed = phase.logbook.is_turn_of(progress.options.diagnostics_every)
         if phase.training and not is_rehearsal and _backend.replicas() > 1:
-            rows = ops.cast(_rows(data), "float32")
+            rows = ops.cast(rows_of(data), "float32")
             step.share = rows / _backend.sum_over_replicas([ops.copy(rows)])[0]
         try:
             returned = portable(_tidy(data))
@@ -361,6 +376,11 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
                 if step.term_names != phase.logbook.term_names:
                     self.test_function = None  # Its `loss` may be the sum of these terms.
             phase.logbook.plan(step, logs, [metric.name for metric in self.__keras_metrics()])
+        if phase.training and step.options.needs_terms and not step.has_several_terms:
+            warn(
+                f"`compile` was given {step.options.config()}, but no loss has several terms. A "
+                "`loss_fn` names its terms in a dict, and `Supervised` takes a list of losses."
+            )
         if _keras.compiled_metrics(self) and step.metric_results is None:
             method = "train_step" if phase.training else "test_step"
             warn(
@@ -372,10 +392,6 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
             raise NotImplementedError(
                 f"{purpose} needs `{type(self).__name__}.{method}(self, data)`."
             )
-
-
-def _rows(data: Any) -> Any:
-    return ops.shape(next(leaf for leaf in keras.tree.flatten(data) if leaf is not None))[0]
 
 
 def _tidy(data: Any) -> Any:

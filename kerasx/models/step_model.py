@@ -1,6 +1,6 @@
 """A model whose `train_step` is written once, for every backend, and can't forget loss scaling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -9,6 +9,7 @@ from keras import ops
 from kerasx import _keras
 from kerasx.losses._terms import as_loss
 from kerasx.models import _backend, _compiling
+from kerasx.models._input_gradients import input_gradients
 from kerasx.models._step import LossFn, Step, check_count, zero_filled
 from kerasx.models._trainer import PortableTrainer
 
@@ -74,9 +75,9 @@ class StepModel(PortableTrainer):
         """
         step, targets = _step(self, "minimize"), _trainable(_resolve(self, variables))
         name, chosen = _compiling.pick(self, optimizer)
-        total, result, gradients = step.scaled_gradients(loss_fn, targets, chosen, has_aux)
+        total, result, gradients = step.scaled_gradients(loss_fn, targets, name, chosen, has_aux)
         step.losses.append(total)
-        if _transform(self) or step.wants_diagnostics or _backend.replicas() > 1:
+        if _transform(self) or step.options.diagnostics or _backend.replicas() > 1:
             gradients = step.unscale(total, gradients, name, chosen)
             step.apply(gradients, targets, name, chosen, _transform(self))
         else:
@@ -100,7 +101,7 @@ class StepModel(PortableTrainer):
         step, listed = _step(self, "gradients"), _resolve(self, variables)
         targets = _trainable(listed)
         name, chosen = _compiling.pick(self, optimizer)
-        total, result, gradients = step.scaled_gradients(loss_fn, targets, chosen, has_aux)
+        total, result, gradients = step.scaled_gradients(loss_fn, targets, name, chosen, has_aux)
         found = dict(
             zip(map(id, targets), step.unscale(total, gradients, name, chosen), strict=True)
         )
@@ -138,6 +139,29 @@ class StepModel(PortableTrainer):
         Returns:
             The gradients to apply.
         """
+        return gradients
+
+    def input_gradients(self, function: Callable[[Any], Any], inputs: Any) -> Any:
+        """The gradient of the sum of `function(inputs)` with respect to `inputs`.
+
+        Within a `loss_fn` the result can be differentiated again: by `minimize` for a gradient
+        penalty, or by another `input_gradients` for second derivatives. Elsewhere in a step it is a
+        constant, as for an adversarial example. Under `mixed_float16` it doesn't underflow.
+
+        Args:
+            function: It takes `inputs`, and returns a tensor or a structure of them. If it treats
+                each row on its own, each row of the result is that row's gradient.
+            inputs: A tensor of floats, or a structure of them.
+
+        Returns:
+            The gradients in the structure of `inputs`, in float32 at least. They are zero for an
+            input that `function` doesn't use.
+        """
+        added_losses = self._kerasx.added_losses
+        gradients = input_gradients(self, added_losses, function, inputs)
+        if self._kerasx.step and not added_losses.is_collecting:
+            # PyTorch alone would follow them back into the weights from a later `loss_fn`.
+            return keras.tree.map_structure(ops.stop_gradient, gradients)
         return gradients
 
     def evaluate_loss(

@@ -2,20 +2,22 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras import ops
 
 from kerasx import _keras
-from kerasx._keras._output_losses import output_losses
+from kerasx._keras._output_losses import output_losses, record_output_losses, recorded_values
 from kerasx._messages import check_choice
 from kerasx._model import _optimizers
 from kerasx.losses import _terms
-from kerasx.losses.combined import Combined
+from kerasx.losses.combined import Combined, Drive
 from kerasx.models import _sample_weights
-from kerasx.models._loss_state import LossState
-from kerasx.models.step_model import StepModel
+from kerasx.models._loss_state import LossState, TrainingBatch
+from kerasx.models._step import Reading, rows_of
+from kerasx.models.step_model import StepModel, _step
 
 
 @keras.saving.register_keras_serializable("kerasx")
@@ -92,6 +94,10 @@ class Supervised(StepModel):
 
     def train_step(self, data: Any) -> Any:
         _, (terms, y, y_pred) = self.minimize(lambda: self._forward(data, True), has_aux=True)
+        if self.loss_state.balances:
+            for names, weights in self._current_weights():
+                logged = [f"{name}_weight" for name in names]
+                _step(self).readings.append(Reading(logged, weights, is_latest=True))
         if self.loss_state.step is not None:
             self.loss_state.step.assign_add(1)
         return self._logs(data, terms, y, y_pred)
@@ -106,17 +112,11 @@ class Supervised(StepModel):
         The terms of one output's `Combined` are named `<output>_<term>`.
         """
         _keras.sync_state(self)
-        found = {}
-        with self.loss_state.driving(self.loss) as drives:
-            for path, loss in keras.tree.flatten_with_path(self.loss):
-                if not isinstance(loss, Combined):
-                    continue
-                factors = [1.0] * len(loss.names)
-                if (learned := drives[id(loss)].log_variances) is not None:
-                    factors = ops.convert_to_numpy(ops.exp(-learned)).tolist()
-                for (name, weight), factor in zip(loss.get_weights().items(), factors, strict=True):
-                    found[f"{self._output_at(path)}_{name}" if path else name] = weight * factor
-        return found
+        return {
+            name: weight
+            for names, weights in list(self._current_weights())
+            for name, weight in zip(names, ops.convert_to_numpy(weights).tolist(), strict=True)
+        }
 
     def get_config(self) -> dict[str, Any]:
         network = keras.saving.serialize_keras_object(self.network)
@@ -128,35 +128,68 @@ class Supervised(StepModel):
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         return cls(**{**config, "network": network})
 
+    def _current_weights(self) -> Iterator[tuple[list[str], Any]]:
+        with self.loss_state.driving(self.loss):
+            for path, loss in keras.tree.flatten_with_path(self.loss):
+                if isinstance(loss, Combined):
+                    prefix = f"{self._output_at(path)}_" if path else ""
+                    yield [prefix + name for name in loss.names], loss.driven_weights()
+
     def _forward(self, data: Any, training: bool) -> tuple[Any, tuple[dict[str, Any], Any, Any]]:
+        """Returns the loss, by term if their gradients are needed, and what is to be logged."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         y_pred = self.network(x, training=training)
         if self.loss is None:
             return {}, ({}, y, y_pred)  # The network's `add_loss` terms are all there is.
         if y is None:
             y = self._targets(x, y_pred)
-        with self.loss_state.driving(self.loss) as drives:
+        by_term, batch = training and self._kerasx.options.needs_terms, None
+        if training and self.loss_state.balances and not _step(self).is_rehearsal:
+            rows = ops.cast(rows_of(data), "float32")
+            batch = TrainingBatch(rows, _keras.loss_tracker(self).count.value)
+        with self.loss_state.driving(self.loss, batch) as drives:
             if isinstance(self.loss, Combined):
                 weights = self._weights_by_term(self.loss.names, sample_weight)
                 total = _keras.undivided(self.loss(y, y_pred, weights))
-                prefixed = [("", self.loss)]
+                [call] = drives[id(self.loss)].calls
+                terms = call.terms
+                if by_term:
+                    total = dict(zip(terms, ops.unstack(call.weighted), strict=True))
             elif not keras.tree.is_nested(self.loss) and _count(y) != _count(y_pred):
                 if self._has_loss_weights:
                     raise ValueError("For `loss_weights` with these labels, pass `loss` as a list.")
                 loss = _terms.as_loss(self.loss)
                 [weights] = self._weights_by_term([loss.name], sample_weight).values()
                 total = _keras.undivided(_terms.evaluate(loss.name, loss, y, y_pred, weights))
-                prefixed = []
+                terms = {}
             else:
-                total = self.compute_loss(x, y, y_pred, sample_weight, training)
-                prefixed = [(f"{name}_", loss) for name, loss in output_losses(self) if drives]
-        terms = {
-            f"{prefix}{name}_loss": value
-            for prefix, loss in prefixed
-            if isinstance(loss, Combined)
-            for name, value in drives[id(loss)].calls.pop(0).items()
-        }
-        return total, (terms, y, y_pred)
+                total, terms = self._by_output(
+                    (x, y, y_pred, sample_weight, training), drives, by_term
+                )
+        return total, ({f"{name}_loss": value for name, value in terms.items()}, y, y_pred)
+
+    def _by_output(
+        self, arguments: tuple[Any, ...], drives: dict[int, Drive], by_term: bool
+    ) -> tuple[Any, dict[str, Any]]:
+        """Has Keras pair losses with outputs. Returns the loss, and the terms of any `Combined`."""
+        if by_term:
+            if not _keras.compiled_loss(self).built:  # type: ignore[union-attr]
+                self._by_output(arguments, drives, by_term=False)
+            record_output_losses(self)
+        total, terms, weighted = self.compute_loss(*arguments), {}, {}
+        outputs = output_losses(self) if drives or by_term else []
+        values = recorded_values(self) if by_term else [None] * len(outputs)
+        for (output, loss, weight), value in zip(outputs, values, strict=True):
+            weight = 1.0 if weight is None else weight
+            if isinstance(loss, Combined):
+                call = drives[id(loss)].calls.pop(0)
+                names = [f"{output}_{name}" for name in call.terms]
+                terms.update(zip(names, call.terms.values(), strict=True))
+                if by_term:
+                    weighted.update(zip(names, ops.unstack(call.weighted * weight), strict=True))
+            elif by_term:
+                weighted[output] = _keras.undivided(value) * weight
+        return weighted if by_term else total, terms
 
     def _weights_by_term(self, terms: list[str], sample_weight: Any) -> dict[str, Any]:
         pairing = _sample_weights.pair(terms, sample_weight, getattr(self, "output_names", ()))

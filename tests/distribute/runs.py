@@ -78,6 +78,29 @@ def losses_and_weights(rows=36):
     return [*model.network.get_weights(), *map(history.get, ["loss", "mae_loss", "gradient_norm"])]
 
 
+def balanced(rows=20):
+    """The first rows' terms conflict in another way than the whole batch's."""
+    found = []
+    for weighting, aggregation in (("dwa", "upgrad"), ("normalized", "sum")):
+        model = kerasx.models.Supervised(network())
+        terms = {"up": "mse", "down": lambda y, p: ops.square(p + 0.5 * y)[:, 0]}
+        options = {"aggregation": aggregation, "diagnostics": "terms", "diagnostics_every": 2}
+        model.compile(keras.optimizers.SGD(0.1), Combined(terms, weighting=weighting), **options)
+        data = Batches(X[:rows], TARGETS[:rows], batch_size=8, shuffle=False)
+        history = model.fit(data, epochs=3, verbose=0).history
+        found += [model.get_weights()[0], history["up_weight"], history["up_down_cosine"]]
+    return found
+
+
+def in_executions():
+    """Stock Keras has no `steps_per_execution` on several TensorFlow devices."""
+    model, loss = network(), Combined(["mse", "mae"])
+    model.compile("sgd", loss, steps_per_execution=2 if BACKEND == "jax" else 1)
+    change = At(lambda: loss.set_weights({"mae": 3.0}), epoch=1)
+    model.fit(X[:32], TARGETS[:32], 8, epochs=2, shuffle=False, callbacks=[change], verbose=0)
+    return model.get_weights()
+
+
 class Penalized(keras.Layer):
     def call(self, inputs):
         self.add_loss(0.1 * ops.mean(ops.square(inputs)))
@@ -166,13 +189,15 @@ def on_two_devices():
     rows = 33 if BACKEND == "tensorflow" else 36  # There, one replica gets none of the last batch.
     with scope(8) as devices:
         two = losses_and_weights(rows) + mined(rows - 18) + with_rates_by_layer()
+        two += balanced(rows - 16) + in_executions()
         whole = everything("whole")
         with pytest.raises(Crash):
             everything("parts", At(batch=5))
         assert outcome(everything("parts")) == outcome(whole)
         plain_run("moved", epochs=1)
     assert devices == 2
-    assert_close(two, losses_and_weights(rows) + mined(rows - 18) + with_rates_by_layer())
+    one = losses_and_weights(rows) + mined(rows - 18) + with_rates_by_layer()
+    assert_close(two, one + balanced(rows - 16) + in_executions())
     plain_run("moved", epochs=2)
     with scope():
         moved = plain_run("moved", epochs=3)
@@ -207,7 +232,7 @@ def uninterrupted(rank):
         )
         model.fit(Batches(X[:8], TARGETS[:8], batch_size=4), callbacks=[watch], verbose=0)
         whole = [outcome(everything(f"whole{n}", is_wrapped=n)) for n in (0, 1)]
-        return shares, losses_and_weights() + mined(), whole, batch_losses
+        return shares, losses_and_weights() + mined() + balanced(), whole, batch_losses
 
 
 def interrupted(rank, number=None, batch=None):

@@ -61,7 +61,7 @@ def test_two_processes():
     for own, other in zip(classes, other_classes, strict=True):
         assert own[0] // 2 == own[1] // 2 != other[0] // 2 == other[1] // 2
     assert first[3] == second[3], "or a callback might stop only one of them"
-    runs.assert_close(first[1], runs.losses_and_weights() + runs.mined())
+    runs.assert_close(first[1], runs.losses_and_weights() + runs.mined() + runs.balanced())
     np.testing.assert_equal(first[1][:4], second[1][:4])
 
     survivor, killed = start_pair("interrupted", signal.SIGKILL, 5)

@@ -46,30 +46,83 @@ def rehearse(model: keras.Model, step: Step, batch: Any) -> None:
 def differentiate(
     objective: Callable[[], tuple[Any, Any]], variables: Sequence[keras.Variable]
 ) -> tuple[list[Any], Any]:
-    outer = _keras.scope_values(_keras.current_scope())
+    loss, pull, is_connected, aux = _for_variables(objective, variables)
+    return pull(jax.numpy.ones_like(loss))[0] if is_connected else [None] * len(variables), aux
 
+
+def linearize(
+    objectives: Callable[[], tuple[list[Any], Any]], variables: Sequence[keras.Variable]
+) -> tuple[Callable[[range], list[Any]], int, Any]:
+    losses, pull, is_connected, aux = _for_variables(objectives, variables)
+
+    def stacks_of(numbers: range) -> list[Any]:
+        if not is_connected:
+            return [None] * len(variables)
+        # A loop and not `vmap`, in which XLA couldn't drop the heads of the other losses.
+        by_loss = [
+            pull([jax.numpy.full_like(loss, n == number) for n, loss in enumerate(losses)])[0]
+            for number in numbers
+        ]
+        return [jax.numpy.stack(gradients) for gradients in zip(*by_loss, strict=True)]
+
+    return stacks_of, len(losses), aux
+
+
+def pull_back(
+    model: keras.Model, function: Callable[[list[Any]], tuple[Any, Any]], inputs: list[Any]
+) -> tuple[Callable[[Any], list[Any]], Any]:
+    total, pull, aux, assigned = _stateless_vjp(function, inputs, [])
+    if _keras.current_scope() is None:
+        for variable in model.variables:
+            if id(variable) in assigned:
+                variable.assign(assigned[id(variable)])
+    return lambda factor: pull(jax.numpy.full_like(total, factor))[0], aux
+
+
+def can_branch() -> bool:
+    return True
+
+
+def _for_variables(
+    objective: Callable[[], tuple[Any, Any]], variables: Sequence[keras.Variable]
+) -> tuple[Any, Any, bool, Any]:
     is_connected: list[bool] = []
 
     def function(values: list[Any]) -> tuple[Any, Any]:
-        start = {**outer, **dict(zip(map(id, variables), values, strict=True))}
+        losses, aux = objective()
+        # JAX would give zeros. A loss that depends on the values is a tracer of their kind.
+        is_connected.extend(type(each) is type(values[0]) for each in jax.tree.leaves(losses))
+        return losses, aux
+
+    losses, pull, aux, _ = _stateless_vjp(function, [each.value for each in variables], variables)
+    return losses, pull, any(is_connected), aux
+
+
+def _stateless_vjp(
+    function: Callable[[list[Any]], tuple[Any, Any]],
+    values: list[Any],
+    variables: Sequence[keras.Variable],
+) -> tuple[Any, Any, Any, dict[int, Any]]:
+    """`jax.vjp` for a function that assigns. Any `variables` have the `values` meanwhile."""
+    outer = _keras.scope_values(scope) if (scope := _keras.current_scope()) else {}
+
+    def stateless(values: list[Any]) -> tuple[Any, Any]:
+        start = {**outer, **dict(zip(map(id, variables), values, strict=False))}
         with keras.StatelessScope() as scope:
             _keras.scope_values(scope).update(start)
-            loss, aux = objective()
-        # JAX would give zeros. A loss that depends on the values is a tracer of their kind.
-        is_connected.append(type(loss) is type(values[0]))
+            result, aux = function(values)
         ended = _keras.scope_values(scope)
         assigned = {key: value for key, value in ended.items() if value is not start.get(key)}
         # A mask is an attribute of a tensor, and wouldn't come out with it.
         masks = [_keras.get_mask(leaf) for leaf in jax.tree.leaves(aux)]
-        return loss, (aux, masks, assigned)
+        return result, (aux, masks, assigned)
 
-    values = [variable.value for variable in variables]
-    gradients, (aux, masks, assigned) = jax.grad(function, has_aux=True)(values)
+    result, pull, (aux, masks, assigned) = jax.vjp(stateless, values, has_aux=True)
     outer.update(assigned)
     for leaf, mask in zip(jax.tree.leaves(aux), masks, strict=True):
         if mask is not None:
             _keras.set_mask(leaf, mask)
-    return gradients if all(is_connected) else [None] * len(variables), aux
+    return result, pull, aux, assigned
 
 
 def apply(

@@ -30,6 +30,48 @@ def differentiate(
     return tape.gradient(loss, values), aux
 
 
+def linearize(
+    objectives: Callable[[], tuple[list[Any], Any]], variables: Sequence[keras.Variable]
+) -> tuple[Callable[[range], list[Any]], int, Any]:
+    values = [variable.value for variable in variables]
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(values)
+        losses, aux = objectives()
+
+    def stacks_of(numbers: range) -> list[Any]:
+        by_loss = [tape.gradient(losses[number], values) for number in numbers]
+        return [_stacked(gradients) for gradients in zip(*by_loss, strict=True)]
+
+    return stacks_of, len(losses), aux
+
+
+def _stacked(gradients: Sequence[Any]) -> Any:
+    given = [None if each is None else dense(each) for each in gradients]
+    if (some := next((each for each in given if each is not None), None)) is None:
+        return None
+    return tf.stack([tf.zeros_like(some) if each is None else each for each in given])
+
+
+def pull_back(
+    model: keras.Model, function: Callable[[list[Any]], tuple[Any, Any]], inputs: list[Any]
+) -> tuple[Callable[[Any], list[Any]], Any]:
+    # Copies, so that a tensor that `function` also closes over counts as a constant there.
+    inputs = [tf.identity(each) for each in inputs]
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        total, aux = function(inputs)
+
+    def gradients_times(factor: Any) -> list[Any]:
+        found = tape.gradient(total, inputs, tf.cast(factor, total.dtype), "zero")
+        return list(map(dense, found))
+
+    return gradients_times, aux
+
+
+def can_branch() -> bool:
+    return replicas() == 1
+
+
 def apply(
     optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[keras.Variable]
 ) -> None:

@@ -39,6 +39,53 @@ def differentiate(
     return list(torch.autograd.grad(loss, values, allow_unused=True)), aux
 
 
+def linearize(
+    objectives: Callable[[], tuple[list[Any], Any]], variables: Sequence[keras.Variable]
+) -> tuple[Callable[[range], list[Any]], int, Any]:
+    losses, aux = objectives()
+    values = [variable.value for variable in variables]
+
+    def stacks_of(numbers: range) -> list[Any]:
+        stacks: list[Any] = [None] * len(values)
+        for row, number in enumerate(numbers):
+            if not losses[number].requires_grad:
+                continue
+            found = torch.autograd.grad(
+                losses[number], values, retain_graph=True, allow_unused=True
+            )
+            for index, gradient in enumerate(found):
+                if gradient is not None:
+                    if stacks[index] is None:
+                        stacks[index] = gradient.new_zeros((len(numbers), *gradient.shape))
+                    stacks[index][row] = gradient
+        return stacks
+
+    return stacks_of, len(losses), aux
+
+
+def pull_back(
+    model: keras.Model, function: Callable[[list[Any]], tuple[Any, Any]], inputs: list[Any]
+) -> tuple[Callable[[Any], list[Any]], Any]:
+    is_traced = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Copies, so that a tensor that `function` also closes over counts as a constant there.
+        inputs = [each.clone().requires_grad_() for each in inputs]
+        total, aux = function(inputs)
+
+    def gradients_times(factor: Any) -> list[Any]:
+        if not total.requires_grad:
+            return [torch.zeros_like(each) for each in inputs]
+        seed = torch.ones_like(total) * factor
+        keeping = {"retain_graph": True, "create_graph": is_traced, "materialize_grads": True}
+        return list(torch.autograd.grad(total, inputs, seed, **keeping))
+
+    return gradients_times, aux
+
+
+def can_branch() -> bool:
+    return True
+
+
 def apply(
     optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[keras.Variable]
 ) -> None:
