@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import torch
 from measure import epoch_time, in_turns, report, small_cnn
 from torchjd import aggregation, autojac
 
@@ -15,6 +16,19 @@ import kerasx
 def terms(count: int) -> dict[str, Callable[[Any, Any], Any]]:
     """The predictions sum to one, so these terms conflict."""
     return {f"term{n}": lambda y, p, n=n: keras.ops.square(p[:, n] - y[:, n]) for n in range(count)}
+
+
+class WithKerasx(kerasx.models.StepModel):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.network, self.terms = small_cnn(), terms(count)
+
+    def train_step(self, data: Any) -> Any:
+        def losses() -> dict[str, Any]:
+            predictions = self.network(data[0])
+            return {name: term(data[1], predictions).mean() for name, term in self.terms.items()}
+
+        return self.minimize(losses)
 
 
 class WithTorchJD(keras.Model):
@@ -28,8 +42,6 @@ class WithTorchJD(keras.Model):
         return self.network(x)
 
     def train_step(self, data: Any) -> dict[str, Any]:
-        import torch
-
         x, y = data[:2]
         predictions, values = self(x), [each.value for each in self.trainable_weights]
         losses = [term(y, predictions).mean() for term in self.terms.values()]
@@ -48,8 +60,8 @@ def main() -> None:
     x, y = rng.normal(size=(32 * 10, 28, 28, 1)).astype("float32"), rng.random((320, 10), "float32")
     for count in (2, 8):
         for name, method in (("pcgrad", aggregation.PCGrad()), ("upgrad", aggregation.UPGrad())):
-            models = {"kerasx": kerasx.models.Supervised(small_cnn())}
-            models["kerasx"].compile("adam", kerasx.losses.Combined(terms(count)), aggregation=name)
+            models = {"kerasx": WithKerasx(count)}
+            models["kerasx"].compile("adam", aggregation=name)
             models["TorchJD"] = WithTorchJD(count, method)
             models["TorchJD"].compile("adam")
             turns = {who: functools.partial(epoch_time, m, x, y) for who, m in models.items()}

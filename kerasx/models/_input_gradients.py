@@ -26,7 +26,7 @@ def input_gradients(
             "`inputs` must be tensors of floats. Let `function` close over any others. "
             f"Received: dtypes {[_dtype(each) for each in tensors]}"
         )
-    dtypes = set()
+    dtypes: set[str] = set()
 
     def total(points: list[Any]) -> tuple[Any, list[Any]]:
         given = [ops.cast(point, each.dtype) for point, each in zip(points, tensors, strict=True)]

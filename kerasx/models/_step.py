@@ -154,7 +154,8 @@ class Step:
         own, scale = range(len(terms)), _scale(optimizer)
         gradients = [None] * len(variables)
         if count > len(terms):
-            gradients = _each(lambda stack: stack[0], stacks_of(range(len(terms), count)))
+            rows = stacks_of(range(len(terms), count))
+            gradients = list(map(_term_gradients.gradient_from, rows, variables))
         if not terms:
             return gradients
         if self.options.aggregation == "sum" or len(terms) == 1:
@@ -167,10 +168,11 @@ class Step:
         self._log_terms(name, terms, gram)
         step = getattr(optimizer, "inner_optimizer", optimizer).iterations
         factors = _conflicts.term_factors(self.options.aggregation, norms, cosines, step)
-        factors = factors / _backend.replicas()  # The replicas' gradients are summed later.
+        # The replicas' gradients are summed later.
+        factors = factors[None, :] / _backend.replicas()
         for index, (stack, variable) in enumerate(zip(stacks, variables, strict=True)):
             if stack is not None:
-                found = ops.cast(_term_gradients.weighted_sum(stack, factors), variable.dtype)
+                found = _term_gradients.gradient_from(factors @ stack, variable)
                 gradients[index] = found if gradients[index] is None else gradients[index] + found
         return gradients
 

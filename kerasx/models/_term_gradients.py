@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from kerasx._messages import check_choice, check_int
-from kerasx._model._arrays import widened
 from kerasx.models import _backend, _conflicts
 
-# For each variable, its gradients along a new first axis, or None if it has none.
+# For each variable, a matrix with a flat gradient for each term, or None if it has none.
 Stacks = Sequence[Any]
 
 
@@ -48,24 +48,27 @@ class GradientOptions:
 
 
 def over_replicas(stacks: Stacks) -> list[Any]:
-    stacks = [None if each is None else widened(each) for each in stacks]
+    stacks = [None if each is None else _as(each, "float32") for each in stacks]
     return _backend.sum_over_replicas(stacks) if _backend.replicas() > 1 else stacks
 
 
 def gram_matrix(stacks: Stacks, count: int, scale: Any) -> Any:
     """The inner products of the terms' gradients over all variables, without the loss scale."""
-    gram = ops.zeros((count, count), "float32")
-    for stack in stacks:
-        if stack is not None:
-            rows = ops.reshape(ops.cast(stack, "float32"), (count, -1))
-            rows = rows if scale is None else rows / ops.cast(scale, "float32")
-            gram = gram + rows @ ops.transpose(rows)
-    return gram
+    present = (each for each in stacks if each is not None)
+    unscaled = (each if scale is None else each / ops.cast(scale, "float32") for each in present)
+    return sum(
+        (each @ ops.transpose(each) for each in unscaled), ops.zeros((count, count), "float32")
+    )
 
 
-def weighted_sum(stack: Any, factors: Any) -> Any:
-    rows = ops.reshape(stack, (stack.shape[0], -1))
-    return ops.reshape(ops.cast(factors, stack.dtype)[None, :] @ rows, tuple(stack.shape[1:]))
+def gradient_from(row: Any, variable: keras.Variable) -> Any:
+    return None if row is None else _as(ops.reshape(row, variable.shape), variable.dtype)
+
+
+def _as(tensor: Any, dtype: str) -> Any:
+    """On PyTorch, a cast that changes nothing takes as long as a small product."""
+    is_so = keras.backend.standardize_dtype(tensor.dtype) == dtype
+    return tensor if is_so else ops.cast(tensor, dtype)
 
 
 def log_names(terms: Sequence[str]) -> list[str]:

@@ -176,7 +176,9 @@ class Supervised(StepModel):
             if not _keras.compiled_loss(self).built:  # type: ignore[union-attr]
                 self._by_output(arguments, drives, by_term=False)
             record_output_losses(self)
-        total, terms, weighted = self.compute_loss(*arguments), {}, {}
+        total = self.compute_loss(*arguments)
+        terms: dict[str, Any] = {}
+        weighted: dict[str, Any] = {}
         outputs = output_losses(self) if drives or by_term else []
         values = recorded_values(self) if by_term else [None] * len(outputs)
         for (output, loss, weight), value in zip(outputs, values, strict=True):

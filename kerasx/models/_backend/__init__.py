@@ -4,7 +4,7 @@
 - `rehearse(model, step, batch)`: runs `step` once, for its Python side only.
 - `differentiate(objective, variables)`: the gradients of `objective()[0]`, and `objective()[1]`.
 - `linearize(objectives, variables)`, for a list of losses as `objectives()[0]`: a function from
-  their numbers to each variable's stacked gradients, their count, and `objectives()[1]`.
+  their numbers to each variable's flat gradients as rows, their count, and `objectives()[1]`.
 - `pull_back(model, function, inputs)`: a function from a factor to the differentiable gradients of
   `function(inputs)[0]` times that, and `function(inputs)[1]`.
 - `can_branch()`: whether a sum over the replicas may stand within `ops.cond`.

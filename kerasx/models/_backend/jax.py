@@ -63,7 +63,7 @@ def linearize(
             pull([jax.numpy.full_like(loss, n == number) for n, loss in enumerate(losses)])[0]
             for number in numbers
         ]
-        return [jax.numpy.stack(gradients) for gradients in zip(*by_loss, strict=True)]
+        return [jax.numpy.stack([n.ravel() for n in each]) for each in zip(*by_loss, strict=True)]
 
     return stacks_of, len(losses), aux
 

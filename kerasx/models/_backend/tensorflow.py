@@ -46,7 +46,7 @@ def linearize(
 
 
 def _stacked(gradients: Sequence[Any]) -> Any:
-    given = [None if each is None else dense(each) for each in gradients]
+    given = [None if each is None else tf.reshape(dense(each), [-1]) for each in gradients]
     if (some := next((each for each in given if each is not None), None)) is None:
         return None
     return tf.stack([tf.zeros_like(some) if each is None else each for each in given])

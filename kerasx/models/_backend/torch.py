@@ -45,22 +45,23 @@ def linearize(
     losses, aux = objectives()
     values = [variable.value for variable in variables]
 
+    def gradients_of(loss: Any) -> Sequence[Any]:
+        if not loss.requires_grad:
+            return [None] * len(values)
+        return torch.autograd.grad(loss, values, retain_graph=True, allow_unused=True)
+
     def stacks_of(numbers: range) -> list[Any]:
-        stacks: list[Any] = [None] * len(values)
-        for row, number in enumerate(numbers):
-            if not losses[number].requires_grad:
-                continue
-            found = torch.autograd.grad(
-                losses[number], values, retain_graph=True, allow_unused=True
-            )
-            for index, gradient in enumerate(found):
-                if gradient is not None:
-                    if stacks[index] is None:
-                        stacks[index] = gradient.new_zeros((len(numbers), *gradient.shape))
-                    stacks[index][row] = gradient
-        return stacks
+        by_loss = [gradients_of(losses[number]) for number in numbers]
+        return [_stacked(gradients) for gradients in zip(*by_loss, strict=True)]
 
     return stacks_of, len(losses), aux
+
+
+def _stacked(gradients: Sequence[Any]) -> Any:
+    if (some := next((each for each in gradients if each is not None), None)) is None:
+        return None
+    filled = [torch.zeros_like(some) if each is None else each for each in gradients]
+    return torch.stack(filled).reshape(len(filled), -1)
 
 
 def pull_back(
