@@ -37,6 +37,7 @@ nav:
   - Quickstart: index.md
   - Guides:
       - resume.md
+      - command.md
       - data.md
       - cloud.md
       - custom-steps.md

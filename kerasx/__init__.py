@@ -1,17 +1,26 @@
 """Drop-in pieces for Keras 3's `model.fit`, on TensorFlow, JAX and PyTorch."""
 
-import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from kerasx import callbacks, checkpoints, data, distribute, losses, metrics, models, summary
+from kerasx import _lazy
 from kerasx._messages import KerasxWarning
-from kerasx.cycles import fit_cycles
-from kerasx.freezing import FreezeReport, freeze, unfreeze
-from kerasx.rates import RateReport, RateSweep, decay_rates, find_learning_rate, scale_rates
 
 if TYPE_CHECKING:
-    from kerasx import addons, tuning
+    from kerasx import (
+        addons,
+        callbacks,
+        checkpoints,
+        data,
+        distribute,
+        losses,
+        metrics,
+        models,
+        summary,
+        tuning,
+    )
+    from kerasx.cycles import fit_cycles
+    from kerasx.freezing import FreezeReport, freeze, unfreeze
+    from kerasx.rates import RateReport, RateSweep, decay_rates, find_learning_rate, scale_rates
 
 __version__ = "0.1.0"
 
@@ -38,8 +47,19 @@ __all__ = [
     "unfreeze",
 ]
 
+_HOMES = {
+    "fit_cycles": "cycles",
+    **dict.fromkeys(("FreezeReport", "freeze", "unfreeze"), "freezing"),
+    **dict.fromkeys(("RateReport", "RateSweep", "find_learning_rate"), "rates"),
+    **dict.fromkeys(("decay_rates", "scale_rates"), "rates"),
+}
+_MODULES = {*__all__, *_HOMES.values()} - {*_HOMES, "KerasxWarning"}
 
-def __getattr__(name: str) -> ModuleType:
-    if name not in ("addons", "tuning"):
-        raise AttributeError(f"module 'kerasx' has no attribute {name!r}")
-    return importlib.import_module(f"kerasx.{name}")
+__getattr__ = _lazy.attributes(__name__, {**_HOMES, **{name: name for name in _MODULES}})
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_lazy.register_classes_with_keras(_MODULES)

@@ -1,9 +1,12 @@
 import gc
+import json
 import os
 import signal
 import tempfile
 
 import pytest
+
+from kerasx.cli import main
 
 # Test processes share few cores, and PyTorch's threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -16,9 +19,7 @@ os.register_at_fork(after_in_child=gc.freeze)
 
 
 def pytest_configure(config):
-    # This imports Keras, which the process that only hands the tests out to workers can do without.
-    if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
-        config.addinivalue_line("filterwarnings", "error::kerasx.KerasxWarning")
+    config.addinivalue_line("filterwarnings", "error::kerasx.KerasxWarning")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)
@@ -49,3 +50,16 @@ def mixed_float16():
     keras.config.set_dtype_policy("mixed_float16")
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def command(capsys):
+    """Returns what `kerasx` prints, and checks its exit status."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in arguments else printed.out + printed.err
+
+    return run

@@ -13,6 +13,8 @@ from tests.support import BACKEND, ROOT
 SOURCES = sorted((ROOT / "kerasx").rglob("*.py"))
 # Top to bottom. Anything else is below these.
 LAYERS = [
+    "__main__",
+    "cli",
     "addons",
     "tuning",
     "cycles",
@@ -62,6 +64,22 @@ def test_importing_adds_no_backend_to_those_that_keras_loads():
     added = ast.literal_eval(result.stdout.decode())
     assert "kerasx" in added
     assert not added & {"tensorflow", "jax", "torch", "keras_tuner", "tensorboard"} - {BACKEND}
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "imports", ["kerasx, keras", "keras, kerasx", "kerasx.data, keras", "kerasx.losses, keras"]
+)
+def test_classes_are_registered_in_any_order_of_the_imports(imports):
+    names = [
+        "kerasx>Combined",
+        "kerasx>Supervised",
+        "kerasx>NamedOptimizers",
+        "Addons>TripletHardLoss",
+    ]
+    script = f"import {imports}; assert all(map(keras.saving.get_registered_object, {names}))"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.slow

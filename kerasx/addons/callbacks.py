@@ -34,6 +34,8 @@ class TimeStopping(keras.callbacks.Callback):
         verbose: 1 to announce the stop.
     """
 
+    is_budget = True  # A run that it stops counts as paused, and not as finished.
+
     def __init__(self, seconds: float = 86400, verbose: int = 0) -> None:
         super().__init__()
         self.seconds = check_number("seconds", seconds, 0)

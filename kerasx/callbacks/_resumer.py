@@ -1,5 +1,6 @@
 """Takes a `fit` to where its run left off."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -155,6 +156,9 @@ class Resumer:
         if self._leg.is_passed or (self._leg.is_new and self._initial_epoch):
             self._clock.batch = 0
         goes_on = not fit.is_finished and self._first_epoch < fit.epochs
+        snapshot.restarts = list(saved.get("restarts", ()))
+        if goes_on and not self._is_live:
+            snapshot.restarts.append(dataclasses.asdict(state.clock))
         missing = [] if self._leg.is_new else snapshot.tracked.differences(saved["tracked"])
         missing += self._restore_data(goes_on)
         if saved["model"]["backend"] != keras.backend.backend():

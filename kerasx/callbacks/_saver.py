@@ -1,5 +1,6 @@
 """The joint work of all the `ModelCheckpoint`s in one `fit`: one resume, and one state a save."""
 
+import functools
 import sys
 import time
 from collections.abc import Sequence
@@ -130,9 +131,19 @@ class Saver(Hooks):
     def _state_name(self) -> str:
         return _store.state_name(self._snapshot.header["phase"], self._fit.clock)
 
+    def _ending(self) -> str | None:
+        """How the `fit` ends, if it does with the state at hand. A paused run is meant to go on."""
+        fit = self._fit
+        # A budget is no reason of the training's own, as a callback's `stop_training` is.
+        has_reason = fit.watch.stopper and not getattr(fit.watch.stopper, "is_budget", False)
+        if not fit.clock.batch and (fit.clock.epoch >= fit.epochs or has_reason):
+            return "finished"
+        return "paused" if self._signal or fit.is_stopping or fit.is_paused else None
+
     def _save(self, everywhere: bool = False) -> None:
         everywhere = everywhere or bool(self._signal)
-        self._has_saved |= self._run.save(self._state_name(), self._snapshot.capture, everywhere)
+        capture = functools.partial(self._snapshot.capture, self._ending())
+        self._has_saved |= self._run.save(self._state_name(), capture, everywhere)
         self._run.start_keras_files()
         if not all(each.background for each in self.destinations):
             self._run.storage.wait(self._signalled_at)

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from kerasx import _html
 from kerasx._messages import with_urls
 
 
@@ -50,6 +51,9 @@ class Checkpoint:
     metadata: Any = None
     skipped: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
+    def _repr_html_(self) -> str:
+        return CheckpointList([self])._repr_html_()
+
 
 class CheckpointList(list[Checkpoint]):
     """A list that prints as a table."""
@@ -57,13 +61,18 @@ class CheckpointList(list[Checkpoint]):
     def __repr__(self) -> str:
         if not self:
             return "No checkpoints."
-        names = list(dict.fromkeys(name for each in self for name in each.logs))
-        rows = [["epoch", "step", *names, "path"]]
-        for each in self:
-            values = [each.epoch, each.step, *map(each.logs.get, names), each.path]
-            rows.append([_cell(value) for value in values])
+        rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows)
+
+    def _repr_html_(self) -> str:
+        header, *rows = self._rows()
+        return _html.table(header, rows)
+
+    def _rows(self) -> list[list[str]]:
+        names = list(dict.fromkeys(name for each in self for name in each.logs))
+        rows = [[each.epoch, each.step, *map(each.logs.get, names), each.path] for each in self]
+        return [["epoch", "step", *names, "path"], *(list(map(_cell, row)) for row in rows)]
 
 
 def _cell(value: object) -> str:

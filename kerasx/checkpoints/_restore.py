@@ -10,9 +10,10 @@ from kerasx import _keras
 from kerasx._fit._clock import clock_of
 from kerasx._messages import warn
 from kerasx._model._places import network_of
-from kerasx.checkpoints import _discovery, _foreign, _reading
+from kerasx.checkpoints import _discovery, _reading
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import PathLike
+from kerasx.checkpoints._foreign import _loading
 from kerasx.checkpoints._state import _mismatch, _model_state
 from kerasx.checkpoints._storage._format import State
 from kerasx.checkpoints._storage._urls import Options
@@ -76,8 +77,8 @@ def restore(
             clock_of(model).move_to(found.clock)
         return _reading.for_users(found.describe())
     if skip_mismatch:
-        return _with_report(found, _foreign.load_fitting(model, found.path))
-    if not _foreign.load(model, found.path, training) and training:
+        return _with_report(found, _loading.load_fitting(model, found.path))
+    if not _loading.load(model, found.path, training) and training:
         warn(f"{found.path} has no state for this optimizer. Only the weights were restored.")
     return given or _reading.for_users(found)
 

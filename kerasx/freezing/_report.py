@@ -6,6 +6,8 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from kerasx import _html
+
 _MOST_LISTED, _WIDTH = 4, 100
 
 
@@ -43,8 +45,17 @@ class FreezeReport:
         if kept := self.frozen_batch_norms:
             start = f"{_counted(kept, 'batch normalization')} left frozen (see `batch_norm`): "
             lines.append(summary_of(start, kept))
-        lines.append(f"{self.trainable_parameters:,} of {self.parameters:,} parameters train.")
-        return "\n".join(lines)
+        return "\n".join([*lines, self._total()])
+
+    def _repr_html_(self) -> str:
+        groups = dict(self.matches)
+        if self.frozen_batch_norms:
+            groups["left frozen (see `batch_norm`)"] = self.frozen_batch_norms
+        rows = [[name, str(len(each)), summary_of("", each)] for name, each in groups.items()]
+        return _html.table(["pattern", "matches", "paths"], rows, self._total())
+
+    def _total(self) -> str:
+        return f"{self.trainable_parameters:,} of {self.parameters:,} parameters train."
 
 
 def summary_of(start: str, paths: Sequence[str]) -> str:

@@ -1,18 +1,15 @@
-"""Checkpoints that kerasx didn't write: the files of Keras 3, and those of TensorFlow 2."""
+"""Finds checkpoints that kerasx didn't write: the files of Keras 3, and those of TensorFlow 2."""
 
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-import keras
-
 from kerasx._messages import warn
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._foreign import _keras_files, _numbering
 from kerasx.checkpoints._foreign._tf2 import files as tf2_files
-from kerasx.checkpoints._foreign._tf2 import loading as tf2_loading
 
 
 def at(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
@@ -97,29 +94,6 @@ def newest_whole(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     if broken:
         raise CheckpointError(f"Every checkpoint is damaged: {_listed(broken)}.")
     return None
-
-
-def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
-    """Loads all of a built model's weights, or none. Returns whether the optimizer came along."""
-    if is_keras_file(path):
-        return _keras_files.load(model, path, with_optimizer)
-    has_optimizer = with_optimizer and getattr(model, "optimizer", None) is not None
-    return tf2_loading.load(model, path, has_optimizer).has_optimizer
-
-
-def load_fitting(model: keras.Model, path: Path) -> list[str]:
-    """Loads the layers that fit, and says what is left out."""
-    if is_keras_file(path):
-        return _keras_files.load_fitting(model, path)
-    return tf2_loading.load(model, path, with_optimizer=False, partial=True).skipped
-
-
-def saved_step(checkpoint: Checkpoint) -> int | None:
-    """The step of a TensorFlow 2 run, whose epoch may not be known."""
-    if is_keras_file(checkpoint.path) or checkpoint.step is not None:
-        return checkpoint.step
-    count = tf2_loading.saved_scalar(checkpoint.path, "iterations", "iter")
-    return None if count is None else int(count)
 
 
 def to_origin(folder: Path, checkpoint: Checkpoint | None) -> dict[str, Any]:

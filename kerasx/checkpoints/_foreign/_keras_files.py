@@ -1,23 +1,17 @@
-"""Reads the files that Keras's own `ModelCheckpoint` left."""
+"""Finds the files that Keras's own `ModelCheckpoint` left."""
 
 import contextlib
 import io
-import os
 import re
-import tempfile
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
-import keras
-import numpy as np
 
-from kerasx._model import _optimizers, _places
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath
-from kerasx.checkpoints._foreign import _names, _numbering
+from kerasx.checkpoints._foreign import _numbering
 from kerasx.checkpoints._storage import _seam
 
 SUFFIXES = (*KERAS_SUFFIXES, ".hdf5")  # Keras 3 reads the last, but only Keras 2 writes it.
@@ -76,102 +70,14 @@ def _families(folder: Path) -> list[dict[Path, str]]:
 
 def is_whole(path: Path) -> bool:
     try:
-        with _open(path):
+        with open_weights(path):
             return True
     except (OSError, zipfile.BadZipFile, KeyError, ValueError):
         return False
 
 
-def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
-    """Loads all of a built model's weights, or none. Returns whether the optimizer came along."""
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is not None and with_optimizer and not optimizer.built:
-        # Keras drops the state of an optimizer that isn't built.
-        _optimizers.build(model, optimizer, model.trainable_variables)
-    optimizers = _places.optimizer_places(_places.layer_places(model)).values()
-    slots = [variable for each in optimizers for variable in each.variables]
-    weights_before, slots_before = _values(model.weights), _values(slots)
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            is_legacy = _load_weights(model, path)
-        has_optimizer = not any("Skipping variable loading" in str(w.message) for w in caught)
-        if optimizer is not None and is_legacy:
-            has_optimizer = with_optimizer and _load_legacy_optimizer(optimizer, path)
-    except (ValueError, KeyError, OSError) as error:
-        _assign(model.weights, weights_before)
-        _assign(slots, slots_before)
-        raise CheckpointError(f"The model doesn't fit {path}. {error}") from error
-    if not (has_optimizer and with_optimizer):
-        _assign(slots, slots_before)
-    return has_optimizer
-
-
-def load_fitting(model: keras.Model, path: Path) -> list[str]:
-    """Keras's own warnings say what it has left out."""
-    optimizers = _places.optimizer_places(_places.layer_places(model)).values()
-    slots = [variable for each in optimizers for variable in each.variables]
-    # Keras would set both of LoRA's factors to zero, from where neither can learn.
-    adapters = [each for each in model.weights if each.name.startswith("lora_")]
-    before = _values([*slots, *adapters])
-    with _open(path) as file:
-        is_legacy = "layer_names" in file.attrs or "model_weights" in file
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        by_name = is_legacy and not path.name.endswith((".keras", ".weights.h5"))
-        model.load_weights(path, skip_mismatch=True, **({"by_name": True} if by_name else {}))
-    _assign([*slots, *adapters], before)
-    messages = (" ".join(str(n.message).split()) for n in caught if n.category is UserWarning)
-    skipped = [each for each in messages if not each.startswith("Skipping variable loading")]
-    return skipped + [f"{each.path} is not in the checkpoint" for each in adapters]
-
-
-def _load_weights(model: keras.Model, path: Path) -> bool:
-    """Returns whether the file has Keras 2's layout."""
-    with _open(path) as file:
-        group = file if "layer_names" in file.attrs else file.get("model_weights", file)
-        is_legacy = "layer_names" in group.attrs or "layer_names0" in group.attrs
-        by_name = is_legacy and _needs_names(model, group)
-    arguments = {"by_name": True} if by_name else {}
-    if not (is_legacy and path.name.endswith((".keras", ".weights.h5"))):
-        model.load_weights(path, **arguments)
-        return is_legacy
-    # Keras 3 goes by the suffix, but Keras 2 wrote its layout under any name.
-    with tempfile.TemporaryDirectory() as folder:
-        (link := Path(folder, "legacy.h5")).symlink_to(path.absolute())
-        model.load_weights(link, **arguments)
-    return True
-
-
-def _needs_names(model: keras.Model, group: h5py.Group) -> bool:
-    """Keras pairs a legacy file's layers by their order, in which branches can change places."""
-    names = map(os.fsdecode, group.attrs.get("layer_names", ()))
-    saved = [name for name in names if len(group[name].attrs.get("weight_names", ()))]
-    layers = [each for each in model.layers if each.weights]
-    if sorted(saved) != sorted(each.name for each in layers):
-        return False
-    moved = [each for each, name in zip(layers, saved, strict=True) if each.name != name]
-    if any(_names.is_automatic(each.name, each) for each in moved):
-        raise ValueError(
-            f"The layers {[each.name for each in moved]} are in another order there, and their "
-            "automatic names don't say which is which. `model.load_weights(path)` pairs them by "
-            "their order, and with `by_name=True` by their names."
-        )
-    return bool(moved)
-
-
-def _load_legacy_optimizer(optimizer: keras.Optimizer, path: Path) -> bool:
-    with _open(path) as file:
-        group = file.get("optimizer_weights")
-        values = [group[name][()] for name in group.attrs["weight_names"]] if group else []
-    if [np.shape(value) for value in values] != [tuple(v.shape) for v in optimizer.variables]:
-        return False
-    _assign(optimizer.variables, values)
-    return True
-
-
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[h5py.File]:
+def open_weights(path: Path) -> Iterator[h5py.File]:
     _seam.fetch(path)
     source: Path | io.BytesIO = path
     if path.name.endswith(".keras") and not h5py.is_hdf5(path):
@@ -179,12 +85,3 @@ def _open(path: Path) -> Iterator[h5py.File]:
             source = io.BytesIO(archive.read("model.weights.h5"))
     with h5py.File(source, "r") as file:
         yield file
-
-
-def _values(variables: list[keras.Variable]) -> list[np.ndarray]:
-    return [keras.ops.convert_to_numpy(variable).copy() for variable in variables]
-
-
-def _assign(variables: list[keras.Variable], values: list[np.ndarray]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)

@@ -8,7 +8,7 @@ from kerasx._fit._clock import clock_of
 from kerasx.checkpoints import _foreign
 from kerasx.checkpoints._checkpoint import Checkpoint
 from kerasx.checkpoints._destination import Destination, infer_mode
-from kerasx.checkpoints._foreign import _keras_files
+from kerasx.checkpoints._foreign import _keras_files, _loading
 
 NOT_IN_KERAS_FILES = ["random generators", "data order", "history", "callbacks' state"]
 
@@ -19,12 +19,12 @@ class Takeover:
         self.missing = list(NOT_IN_KERAS_FILES)
         self._model = model
         clock = clock_of(model)
-        if not _foreign.load(model, source.path):
+        if not _loading.load(model, source.path):
             self.missing.insert(0, "the optimizer's state")
         clock.epoch = source.epoch
         if not source.epoch and not _foreign.is_keras_file(source.path):
             self.missing.insert(0, "the epoch (it is in no name and no stats.json)")
-        if step := _foreign.saved_step(source):
+        if step := _loading.saved_step(source):
             clock.step = step
         elif steps_per_epoch:
             clock.step = source.epoch * steps_per_epoch

@@ -16,12 +16,29 @@ def storable(logs: dict[str, Any]) -> dict[str, Any]:
 class History:
     """Holds numbers in flat columns, so that a long run's saves stay as cheap as its first."""
 
-    def __init__(self, epochs: Any = None, columns: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        epochs: Any = None,
+        columns: dict[str, Any] | None = None,
+        rows: dict[str, Any] | None = None,
+    ) -> None:
+        """`rows` has the places in `epochs` of a log that some epochs lack, as validations may."""
         self.epochs = array.array("q") if epochs is None else epochs
-        self.columns = columns or {}
+        self.columns, self.rows = columns or {}, rows or {}
+        self._lacks_rows = columns is not None and rows is None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epochs": self.epochs, "columns": self.columns}
+        return {"epochs": self.epochs, "columns": self.columns, "rows": self.rows}
+
+    def epochs_of(self, name: str) -> list[int]:
+        if name in self.rows:
+            return [self.epochs[row] for row in self.rows[name]]
+        stride = len(self.epochs) // len(self.columns[name]) if self._is_evenly_spaced(name) else 1
+        return list(self.epochs[stride - 1 :: stride])
+
+    def _is_evenly_spaced(self, name: str) -> bool:
+        """Formats 1 and 2 have no `rows`, and that is the best guess for their validations."""
+        return self._lacks_rows and name.startswith("val_")
 
     def lengths(self) -> tuple[int, dict[str, int]]:
         return len(self.epochs), {name: len(column) for name, column in self.columns.items()}
@@ -42,4 +59,11 @@ class History:
                 value
             ):
                 column = self.columns[name] = list(column)
+            if len(column) < (row := len(self.epochs) - 1) and name not in self.rows:
+                stride = (
+                    max((row + 1) // (len(column) + 1), 1) if self._is_evenly_spaced(name) else 1
+                )
+                self.rows[name] = array.array("q", range(stride - 1, stride * len(column), stride))
+            if name in self.rows:
+                self.rows[name].append(row)
             column.append(value)

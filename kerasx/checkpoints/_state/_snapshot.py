@@ -1,6 +1,7 @@
 """All that a state holds, taken from a running `fit`."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,13 +30,15 @@ class Snapshot:
     Attributes:
         header: The run's identifier, and the phase's number and signature.
         legs: For each earlier `fit` of the phase, its `epochs` and how far it moved the data on.
+        restarts: The clocks at which the phase has gone on from a state.
     """
 
     def __init__(self, fit: Fit, listed: Sequence[Any], ignored: Sequence[Any]) -> None:
         """`listed` rank first among those of their class, and then come all that `fit` has."""
         self.header: dict[str, Any] = {}
         self.legs: list[dict[str, Any]] = []
-        self.history = History()
+        self.restarts: list[dict[str, int]] = []
+        self.history, self._saved_at = History(), time.monotonic()
         self.first_rates = [float(rate.numpy()) for rate in _optimizers.learning_rates(fit.model)]
         self.trail: Trail | None = None
         self._has_warned_of_size = False
@@ -64,14 +67,17 @@ class Snapshot:
         for data in self.trail.data.values() if self.trail else ():
             data.begin()
 
-    def capture(self, arrays: Arrays) -> dict[str, Any]:
-        fit = self._fit
+    def capture(self, end: str | None, arrays: Arrays) -> dict[str, Any]:
+        """`end` is "paused" or "finished" if the `fit` ends with this state."""
+        fit, before, self._saved_at = self._fit, self._saved_at, time.monotonic()
         stopper = self.tracked.name_of(fit.watch.stopper)
         stop = fit.watch.stop and {**vars(fit.watch.stop), "logs": storable(fit.watch.stop.logs)}
         content = {
             **self.header,
             "clock": dataclasses.asdict(fit.clock),
             "epochs": fit.epochs if fit.running else None,
+            "saving": {"time": time.time(), "interval": self._saved_at - before, "end": end},
+            "restarts": list(self.restarts),
             "logs": _codec.encode(storable(fit.logs), "logs"),
             "first_rates": self.first_rates,
             "model": _model_state.capture(fit.model, arrays),

@@ -5,17 +5,18 @@ import json
 import mmap
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
+from kerasx.checkpoints._storage._tensors import dtype_named
+
 # safetensors holds these. An array of any other kind of number is kept as its bytes.
 DTYPES = {
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "C64": np.dtype("complex64"),
-    **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
-    **{f"{k.upper()}{8 * size}": np.dtype(f"{k}{size}") for k in "iu" for size in (1, 2, 4, 8)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{k[0].upper()}{bits}": f"{k}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 
 
@@ -38,6 +39,8 @@ def read(path: Path) -> dict[str, np.ndarray]:
         data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
         data = data[file.tell() :]
     return {
-        key: data[slice(*each["data_offsets"])].view(DTYPES[each["dtype"]]).reshape(each["shape"])
+        key: data[slice(*each["data_offsets"])]
+        .view(dtype_named(DTYPES[each["dtype"]]))
+        .reshape(each["shape"])
         for key, each in header.items()
     }

@@ -21,7 +21,7 @@ GROWS = "[:]"
 _TAG = "$"
 _LONG_LIST, _LONG_JSON = 16, 4096
 _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
-_STORED_DTYPES = {dtype.name for dtype in _array_files.DTYPES.values()}
+_STORED_DTYPES = set(_array_files.DTYPES.values())
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 

@@ -82,9 +82,18 @@ class State:
 
     def verify(self) -> None:
         _seam.fetch(self.path)
-        files = {self._file(name): each for name, each in self.content["files"].items()}
-        if fault := _checksums.first_fault(files):
+        if fault := _checksums.first_fault(self.checksums()):
             raise DamagedError(fault)
+
+    def checksums(self) -> dict[Path, _checksums.Checksums]:
+        return {self._file(name): each for name, each in self.content["files"].items()}
+
+    def take_pieces_from_pool(self) -> None:
+        """Makes the state whole in its own folder, so that it can be moved."""
+        for name in self.content["files"]:
+            if (pooled := self._file(name)) != self.path / name:
+                (self.path / name).parent.mkdir(exist_ok=True)
+                _commit.link(pooled, self.path / name)
 
     def read_arrays(self) -> Arrays:
         """They are maps of the files, so whoever keeps one must copy it."""

@@ -1,13 +1,17 @@
 """Keeps a second process out of a folder."""
 
+import contextlib
 import errno
 import os
 import sys
+import time
 from pathlib import Path
 from typing import BinaryIO, ClassVar
 
 from kerasx._messages import warn
 from kerasx.checkpoints._checkpoint import CheckpointError
+
+_TAKEN = (errno.EACCES, errno.EAGAIN)
 
 
 class Lock:
@@ -25,10 +29,10 @@ class Lock:
         self._file = path.open("ab", buffering=0)
         self.is_held = False
         try:
-            _lock(self._file)
+            _lock_patiently(self._file)
             self.is_held = True
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
+            if error.errno in _TAKEN:
                 self._file.close()
                 raise CheckpointError(
                     f"Another process is already saving checkpoints in {path.parent}. "
@@ -42,7 +46,30 @@ class Lock:
             self._held.pop(self._path).close()
 
 
-def _lock(file: BinaryIO) -> None:
+def is_taken(path: Path) -> bool:
+    """Whether a process holds the lock. It needs no right to write, and makes no file."""
+    try:
+        file = path.open("rb", buffering=0)
+    except OSError:
+        return False
+    try:
+        with file:
+            _lock(file, is_shared=True)
+    except OSError as error:
+        return error.errno in _TAKEN
+    return False
+
+
+def _lock_patiently(file: BinaryIO) -> None:
+    """Another process's `is_taken` holds the lock for a moment."""
+    for _ in range(10):
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            return _lock(file)
+        time.sleep(0.02)
+    _lock(file)
+
+
+def _lock(file: BinaryIO, is_shared: bool = False) -> None:
     if sys.platform == "win32":
         import msvcrt
 
@@ -51,7 +78,7 @@ def _lock(file: BinaryIO) -> None:
         import fcntl
 
         # Not `lockf`, which is lost if the process so much as copies the folder.
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 def _let_go_in_child() -> None:

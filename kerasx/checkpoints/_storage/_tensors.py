@@ -1,22 +1,25 @@
-"""Takes a backend's tensor to NumPy and back, with the same dtype and on the same device."""
+"""Takes a backend's tensor to NumPy and back, with the same dtype and on the same device.
+
+Reading a run must not import Keras, so the functions import it themselves.
+"""
 
 import sys
 from typing import Any
 
-import keras
-import ml_dtypes
 import numpy as np
-
-from kerasx._model import _arrays
 
 
 def is_tensor(value: object) -> bool:
     """PyTorch's count on any backend, since its samplers and loaders serve them all."""
+    from kerasx._model import _arrays
+
     return _is_torch(value) or (_arrays.is_array(value) and not isinstance(value, np.ndarray))
 
 
 def to_numpy(tensor: Any) -> tuple[np.ndarray, dict[str, str]]:
     """Returns the values, and the keywords with which `from_numpy` makes the tensor again."""
+    from kerasx._model import _arrays
+
     if _is_torch(tensor):
         import torch
 
@@ -35,6 +38,8 @@ def to_numpy(tensor: Any) -> tuple[np.ndarray, dict[str, str]]:
 
 
 def from_numpy(values: np.ndarray, torch_device: str = "", jax_key: str = "") -> Any:
+    if not (keras := sys.modules.get("keras")):
+        return values
     if jax_key:
         import jax
 
@@ -61,6 +66,10 @@ def from_numpy(values: np.ndarray, torch_device: str = "", jax_key: str = "") ->
 
 
 def dtype_named(name: str) -> np.dtype:
+    if not name.isidentifier() or hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # It takes longer to import than `kerasx show` takes to run.
+
     return np.dtype(getattr(ml_dtypes, name, name))
 
 

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from kerasx.checkpoints._checkpoint import CheckpointError
-from kerasx.checkpoints._storage._lock import Lock
+from kerasx.checkpoints._storage._lock import Lock, is_taken
 
 _PREFIX, _LOCK = "kerasx-mirror-", "in-use"
 
@@ -23,6 +23,8 @@ def _own_folder(process: int) -> Path:
     """It also clears away what killed processes have left, which may be many gigabytes."""
     for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with contextlib.suppress(CheckpointError, OSError):
+            if is_taken(lock):
+                continue
             if (taken := Lock(lock)).is_held:
                 shutil.rmtree(lock.parent)
             taken.release()

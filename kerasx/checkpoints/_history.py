@@ -1,0 +1,39 @@
+"""A saved run's logs."""
+
+from typing import Any
+
+from kerasx._messages import check_int
+from kerasx.checkpoints import _reading
+from kerasx.checkpoints._filepath import PathLike
+from kerasx.checkpoints._saved_run import one_run
+from kerasx.checkpoints._storage._urls import Options
+
+
+def history(
+    path: PathLike, *, phase: int | None = None, storage_options: Options = None
+) -> dict[str, list[Any]]:
+    """The logs of a run's epochs, as `History.history` has them. It imports no Keras.
+
+    Examples:
+        >>> logs = kerasx.checkpoints.history("run")
+        >>> sorted(logs), len(logs["loss"])
+        (['loss', 'val_loss'], 2)
+
+    Args:
+        path: What was given as `filepath`, or the folder that holds it.
+        phase: Which phase, counted from 1, if the script has several. By default, the newest.
+        storage_options: For a URL, the arguments of its fsspec driver.
+
+    Returns:
+        For each log, its values up to the newest sound checkpoint.
+    """
+
+    def read(local: str) -> dict[str, list[Any]]:
+        run = one_run(local)
+        count = run.states[-1].phase + 1 if run.states else 1
+        if phase is not None and check_int("phase", phase) > count:
+            raise ValueError(f"`phase` must be at most {count} in this run. Received: {phase=}")
+        saved = run.history((phase or count) - 1)
+        return saved.up_to(saved.lengths())[1]
+
+    return _reading.read(read, path, storage_options)

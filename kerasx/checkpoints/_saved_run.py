@@ -1,0 +1,189 @@
+"""A run as it lies in its folders, read without Keras and without any change."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kerasx._messages import warn
+from kerasx.checkpoints._checkpoint import CheckpointError
+from kerasx.checkpoints._filepath import Filepath
+from kerasx.checkpoints._state._history import History
+from kerasx.checkpoints._storage import _codec, _lock, _store
+from kerasx.checkpoints._storage._format import DamagedError, State
+from kerasx.checkpoints._storage._remote._mirror import ChangedError
+from kerasx.checkpoints._storage._seam import LOCAL, storage_of
+from kerasx.checkpoints._storage._store import Store
+
+# A folder of runs is searched to this depth, so that a wrong path doesn't crawl a whole disk.
+SEARCH_DEPTH = 3
+# A run in a bucket counts as running until it has missed this many saves, plus a margin.
+_MISSED_SAVES, _MARGIN_SECONDS = 3, 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    """The best value of one checkpoint's `monitor`. A rewind may leave it without its state."""
+
+    monitor: str
+    value: float
+    state: Path | None
+
+
+@dataclasses.dataclass
+class SavedRun:
+    """The stores of one run. Only the states' JSON is read until a method says otherwise."""
+
+    stores: list[Store]
+
+    @functools.cached_property
+    def states(self) -> list[State]:
+        """Oldest first, without those whose JSON is damaged."""
+        paths, states, damages = self._paths(), [], []
+        for path in paths:
+            try:
+                states.append(State.open(path))
+            except DamagedError as damage:
+                _check_is_there(path)
+                damages.append(damage)
+        if damages and not states:
+            raise CheckpointError(f"Every saved state is damaged: {damages[-1]}.")
+        for each in damages:
+            warn(f"Passing over a damaged checkpoint: {each}.")
+        return states
+
+    @property
+    def folder(self) -> Path:
+        """What users would call the run."""
+        return Path(os.path.commonpath([root_of(each) for each in self.stores]))
+
+    @property
+    def phase_ends(self) -> list[State]:
+        return list({each.phase: each for each in self.states}.values())
+
+    @property
+    def status(self) -> str:
+        if any(_lock.is_taken(each.folder / _store.LOCK) for each in self.stores):
+            return "running"
+        if not self.states:
+            return "interrupted"
+        newest = self.states[-1]
+        with contextlib.suppress(DamagedError):
+            if any((each.origin() or {}).get("phase", 0) > newest.phase for each in self.stores):
+                return "interrupted"
+        if not (saving := newest.content.get("saving")):
+            # Earlier formats don't say how a `fit` ended.
+            return "interrupted" if newest.clock.batch else "paused"
+        patience = _MISSED_SAVES * saving["interval"] + _MARGIN_SECONDS
+        is_recent = self.is_remote and time.time() - saving["time"] < patience
+        return saving["end"] or ("running" if is_recent else "interrupted")
+
+    @property
+    def is_remote(self) -> bool:
+        return storage_of(self.stores[0].folder) is not LOCAL
+
+    def bests(self, state: State) -> list[Best]:
+        """As they were at that state, those of this run's first store first."""
+        records = {
+            Path(os.path.normpath(state.path.parent / p)): r for p, r in state.records().items()
+        }
+        own = [each.folder for each in self.stores]
+        found: dict[str, Best] = {}
+        for folder in sorted(
+            records, key=lambda each: own.index(each) if each in own else len(own)
+        ):
+            if (record := records[folder])["best"] is not None:
+                path = record["best_state"] and folder / record["best_state"]
+                found.setdefault(record["monitor"], Best(record["monitor"], record["best"], path))
+        return list(found.values())
+
+    def history(self, phase: int) -> History:
+        """From the phase's newest sound state, whose checksums this tests."""
+        paths = [each for each in self._paths() if _store.age_of(each).phase == phase]
+        try:
+            state = next(_store.sound_states(reversed(paths)), None)
+            if state is None:
+                _check_is_there(*paths)
+                return History()
+            history = History(**_codec.decode(state.content["history"], state.read_arrays()))
+        except FileNotFoundError as error:
+            raise ChangedError(f"{error.filename} was pruned while it was being read.") from None
+        if not state.clock.batch:
+            history.append(state.clock.epoch - 1, state.describe().logs)
+        return history
+
+    def _paths(self) -> list[Path]:
+        return sorted((path for each in self.stores for path in each.states()), key=_store.age_of)
+
+
+def root_of(store: Store) -> Path:
+    """The folder that the store's Keras files are in or below."""
+    return store.folder.parent if store.folder.suffix == ".state" else store.folder
+
+
+def find_stores(path: Path, depth: float = SEARCH_DEPTH) -> list[Store]:
+    """Those that `path` names as a `filepath`, or else those in and below that folder."""
+    path = Path(os.path.normpath(path.absolute()))
+    if not path.is_dir():
+        return [store for store in [Store(Filepath(path).store_folder)] if store.exists()]
+    if _store.is_state(path):
+        return [Store(path.parent)]
+    if (store := Store(path)).exists():
+        return [store, *map(Store, sorted(path.glob("*.state")))]
+    storage_of(path).refresh(path, depth)
+    return list(_stores_below(path, depth))
+
+
+def runs_among(stores: list[Store]) -> list[SavedRun]:
+    runs: dict[Any, list[Store]] = collections.defaultdict(list)
+    for store in stores:
+        store.check_origin()
+        newest = next(_store.readable_states(reversed(store.states())), None)
+        runs[newest and newest.content["run"]].append(store)
+    for store in runs.pop(None, []):
+        # One of a run's checkpoints may not have saved yet.
+        beside = (each for each in runs.values() if root_of(each[0]) == root_of(store))
+        (next(beside, None) or runs[store.folder]).append(store)
+    return sorted(map(SavedRun, runs.values()), key=lambda run: run.stores[0].folder)
+
+
+def names_of(runs: list[SavedRun]) -> list[Path]:
+    """Runs that share a folder are told apart by their stores."""
+    counts = collections.Counter(each.folder for each in runs)
+    return [each.folder if counts[each.folder] == 1 else each.stores[0].folder for each in runs]
+
+
+def one_run(path: str) -> SavedRun:
+    runs = runs_among(find_stores(Path(path)))
+    if not runs:
+        raise no_run_at(path)
+    if len(runs) > 1:
+        example = names_of(runs)[0]
+        raise CheckpointError(f"{path!r} holds {len(runs)} runs. Name one, such as {example}.")
+    return runs[0]
+
+
+def no_run_at(path: str) -> CheckpointError:
+    is_there = Path(path).exists()
+    reason = "kerasx has saved no state there" if is_there else "there is no such file or folder"
+    return CheckpointError(f"There is no run at {path!r}: {reason}.")
+
+
+def _stores_below(folder: Path, depth: float) -> Iterator[Store]:
+    for child in sorted(filter(Path.is_dir, folder.glob("[!.]*"))):
+        with contextlib.suppress(PermissionError):
+            if Store(child).exists():
+                yield from find_stores(child)
+            elif depth > 1:
+                yield from _stores_below(child, depth - 1)
+
+
+def _check_is_there(*paths: Path) -> None:
+    for path in paths:
+        if not path.exists():
+            raise ChangedError(f"{path} was pruned while it was being read.")

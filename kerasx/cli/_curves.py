@@ -1,0 +1,44 @@
+"""What `plot` draws of a run. Its phases follow each other along one axis of epochs."""
+
+import dataclasses
+import numbers
+
+from kerasx.checkpoints._saved_run import SavedRun
+from kerasx.checkpoints._storage._store import age_of
+
+Points = tuple[list[float], list[float]]
+
+
+@dataclasses.dataclass
+class Curves:
+    """A run's logs that are numbers, and the places on the axis at which something happened."""
+
+    name: str
+    logs: dict[str, Points] = dataclasses.field(default_factory=dict)
+    restarts: list[float] = dataclasses.field(default_factory=list)
+    new_phases: list[float] = dataclasses.field(default_factory=list)
+    best: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, run: SavedRun, name: str) -> "Curves":
+        curves, reached, shifts = cls(name), 0, {}
+        for end in run.phase_ends:
+            history = run.history(end.phase)
+            # A phase that counts its epochs from 0 again is moved behind the one before.
+            shifts[end.phase] = shift = (
+                max(reached - history.epochs[0], 0) if history.epochs else reached
+            )
+            curves.new_phases += [reached] * bool(end.phase)
+            for log, column in history.columns.items():
+                for epoch, value in zip(history.epochs_of(log), column, strict=False):
+                    if isinstance(value, numbers.Real):
+                        places, values = curves.logs.setdefault(log, ([], []))
+                        places.append(shift + epoch + 1)
+                        values.append(float(value))
+            for restart in end.content.get("restarts", ()):
+                curves.restarts.append(shift + restart["epoch"] + 0.5 * bool(restart["batch"]))
+            reached = shift + end.clock.epoch
+        for best in run.bests(run.states[-1]) if run.states else ():
+            if best.state and (age := age_of(best.state)).phase in shifts:
+                curves.best[best.monitor] = shifts[age.phase] + age.epoch, best.value
+        return curves

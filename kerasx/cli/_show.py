@@ -1,0 +1,136 @@
+"""`kerasx show`."""
+
+import datetime
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import filesize
+from rich.text import Text
+
+from kerasx.checkpoints import _reading
+from kerasx.checkpoints._saved_run import find_stores, names_of, no_run_at, runs_among
+from kerasx.cli import _facts
+from kerasx.cli._facts import Facts
+from kerasx.cli._text import print_table
+
+_COLOURS = {"running": "cyan", "paused": "yellow", "finished": "green"}
+
+
+def run(path: str, as_json: bool) -> None:
+    found = _reading.read(_describe, path, None)
+    if as_json:
+        print(json.dumps(_jsonable(found), indent=2))
+    elif isinstance(found, list):
+        _print_runs(found)
+    else:
+        _print_run(found)
+
+
+def _describe(path: str) -> Facts | list[Facts]:
+    projects = _facts.projects_in(Path(path).absolute())
+    stores = [n for n in find_stores(Path(path)) if not any(map(n.folder.is_relative_to, projects))]
+    runs = runs_among(stores)
+    found = list(map(_facts.of_run, runs, names_of(runs)))
+    if not (found or projects):
+        raise no_run_at(path)
+    if len(found) == 1 and not projects:
+        return found[0]
+    return found + [trial for project in projects for trial in _facts.of_trials(project)]
+
+
+def _print_run(facts: Facts) -> None:
+    phases = facts["phases"]
+    lines = [("Run", facts["path"]), ("Status", _status(facts)), ("Progress", _progress(facts))]
+    if len(phases) > 1:
+        lines += [(f"Phase {each['phase']}", _progress(each)) for each in phases]
+    lines += [("Best", _best(each, len(phases) > 1)) for each in facts["bests"]]
+    if steps := [f"{restart['step']:,}" for each in phases for restart in each["restarts"]]:
+        listed = ", ".join(["..."] * (len(steps) > 5) + steps[-5:])
+        lines.append(("Restarts", f"{len(steps)}, at step {listed}"))
+    if facts["saved_at"]:
+        lines.append(("Saved", f"{datetime.datetime.fromtimestamp(facts['saved_at']):%F %T}"))
+    elif facts["checkpoints"]:
+        lines.append(("Note", "kerasx 0.1.0 did not record restarts, or whether a run finished"))
+    lines += [(n.capitalize(), _joined(facts[n])) for n in ("backend", "metadata") if facts[n]]
+    print_table(lines)
+    if states := facts["checkpoints"]:
+        print()
+        _print_states(states, facts["bests"], len(phases) > 1)
+
+
+def _print_states(states: list[Facts], bests: list[Facts], has_phases: bool) -> None:
+    logs = list(dict.fromkeys(["loss", *(each["monitor"] for each in bests)]))
+    logs = [name for name in logs if any(name in each["logs"] for each in states)]
+    stores = {each["path"]: each["path"].replace("\\", "/").split("/")[-2:-1] for each in states}
+    has_stores = len(set(map(tuple, stores.values()))) > 1
+    rows = [
+        [
+            *[each["phase"]] * has_phases,
+            f"{each['epoch']}+{each['batch']}" if each["batch"] else each["epoch"],
+            f"{each['step']:,}",
+            *map(each["logs"].get, logs),
+            filesize.decimal(each["bytes"]),
+            *stores[each["path"]] * has_stores,
+            "best" if any(best["path"] == each["path"] for best in bests) else "",
+        ]
+        for each in states
+    ]
+    print_table(
+        rows, [*["phase"] * has_phases, "epoch", "step", *logs, "size", *["in"] * has_stores, ""]
+    )
+
+
+def _print_runs(runs: list[Facts]) -> None:
+    rows = [
+        [
+            each["path"],
+            _status(each),
+            f"{each['epoch']}/{each['epochs']}" if each["epochs"] else each["epoch"],
+            each["best"] and _best(each["best"]),
+            _joined(_without_tuners_own(each.get("hyperparameters")) or each["metadata"]),
+        ]
+        for each in runs
+    ]
+    print_table(rows, ["run", "status", "epoch", "best", "settings"])
+
+
+def _status(facts: Facts) -> Text:
+    return Text(facts["status"], _COLOURS.get(facts["status"], "red"))
+
+
+def _progress(facts: Facts) -> str:
+    total = f" of {facts['epochs']:,}" if facts["epochs"] else ""
+    within = f" and {facts['batch']:,} batches of the next" if facts["batch"] else ""
+    return f"epoch {facts['epoch']:,}{total}{within}, step {facts['step']:,}"
+
+
+def _best(best: Facts, has_phases: bool = False) -> str:
+    where = "" if best["epoch"] is None else f" at epoch {best['epoch']:,}"
+    phase = f" of phase {best['phase']}" if has_phases and where else ""
+    return f"{best['monitor']} {best['value']:.4g}{where}{phase}"
+
+
+def _without_tuners_own(values: Facts | None) -> Facts:
+    return {name: each for name, each in (values or {}).items() if not name.startswith("tuner/")}
+
+
+def _joined(value: Any) -> Any:
+    is_named = isinstance(value, Mapping)
+    return ", ".join(f"{name}={each}" for name, each in value.items()) if is_named else value
+
+
+def _jsonable(value: Any) -> Any:
+    """Strict JSON has no NaN, and only text as keys."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_jsonable, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)

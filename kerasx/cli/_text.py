@@ -1,0 +1,57 @@
+"""Prints users' names and values as text, and never as markup or terminal codes."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kerasx._messages import with_urls
+
+_UNLIMITED = 100_000
+
+
+def plain(value: object) -> str:
+    text = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)
+    printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def name_of(path: Path) -> str:
+    """A URL, or the path from the working folder if it is below that."""
+    with contextlib.suppress(ValueError):
+        if with_urls(str(path)) == str(path):
+            path = path.relative_to(Path.cwd())
+    return with_urls(str(path))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def say(line: object) -> None:
+    print(plain(with_urls(str(line))))
+
+
+def complain(kind: str, message: object) -> None:
+    print(f"kerasx: {kind}: {plain(with_urls(str(message)))}", file=sys.stderr)
+
+
+def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
+    """A narrow terminal wraps the cells. A pipe gets each row on one line."""
+    table = Table(box=None, pad_edge=False, show_header=bool(header))
+    rows = list(rows)
+    for name in header or [""] * len(rows[0]):
+        is_label = not (header or table.columns)
+        table.add_column(Text(plain(name)), overflow="fold", style="bold" if is_label else "")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(plain(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
