@@ -2,22 +2,23 @@
 
 import contextlib
 import gc
-import statistics
+import io
 import tempfile
 import warnings
 
 import keras
 import keras_tuner
+import numpy as np
 import sklearn.datasets
 
 import kerasx
 
 LIBRARIES = {"kerasx": kerasx.tuning, "keras-tuner": keras_tuner}
-SEEDS = range(1, 7)
+SEEDS = range(1, 25)
 
 x, y = sklearn.datasets.load_digits(return_X_y=True)
 FIT = {"x": x[600:] / 16, "y": y[600:], "validation_data": (x[:600] / 16, y[:600])}
-FIT |= {"batch_size": 128, "verbose": 0}
+FIT |= {"batch_size": 128, "validation_batch_size": 600, "verbose": 0}
 
 
 def build(hp: keras_tuner.HyperParameters) -> keras.Model:
@@ -51,12 +52,36 @@ def epochs_lost(library: object, at: int) -> int:
     return Interrupt.begun - 2 * 20
 
 
-def best_loss(library: object, seed: int) -> float:
+class NewOptimizer(keras.callbacks.Callback):
+    """Gives a promoted trial a new optimizer, as keras-tuner does, but leaves its last weights."""
+
+    def on_train_begin(self, logs: object = None) -> None:
+        self.has_begun = False
+
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        optimizer, is_promoted = self.model.optimizer, epoch and not self.has_begun
+        self.has_begun = True
+        for variable in optimizer.variables if is_promoted else ():
+            if variable is not optimizer.learning_rate:
+                variable.assign(keras.ops.zeros_like(variable))
+
+    def state_dict(self) -> dict:
+        return {}
+
+    def load_state_dict(self, state: dict) -> None: ...
+
+
+def hyperband(library: object, seed: int, *callbacks: object) -> tuple[float, float]:
+    """The best loss, and the share of the promoted trials' parents that had passed their best."""
     keras.utils.set_random_seed(seed)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         tuner = library.Hyperband(build, "val_loss", max_epochs=9, seed=seed, directory=folder)
-        tuner.search(**FIT)
-        return tuner.oracle.get_best_trials()[0].score
+        tuner.search(callbacks=list(callbacks), **FIT)
+    trials = tuner.oracle.trials
+    promoted = (each.hyperparameters.values.get("tuner/trial_id") for each in trials.values())
+    parents = [trials[each] for each in promoted if each]
+    past = [each.best_step + 1 < each.hyperparameters["tuner/epochs"] for each in parents]
+    return tuner.oracle.get_best_trials()[0].score, np.mean(past)
 
 
 def main() -> None:
@@ -65,10 +90,16 @@ def main() -> None:
     for name, library in LIBRARIES.items():
         lost = [epochs_lost(library, at) for at in (23, 30, 39)]
         print(f"RESULT {name}: stopped in a trial's epoch 3, 10 and 19 of 20, it loses {lost}")
-        losses = [best_loss(library, seed) for seed in SEEDS]
-        listed = ", ".join(f"{loss:.3f}" for loss in losses)
+    stock = np.array([hyperband(keras_tuner, seed)[0] for seed in SEEDS])
+    print(f"RESULT keras-tuner: Hyperband's best val_loss {stock.mean():.4f}", flush=True)
+    for name, callbacks in (("kerasx", []), ("kerasx, new optimizer", [NewOptimizer()])):
+        losses, past = np.transpose([hyperband(kerasx.tuning, n, *callbacks) for n in SEEDS])
+        gaps = losses - stock
         print(
-            f"RESULT {name}: Hyperband's best val_loss {listed}; mean {statistics.mean(losses):.3f}"
+            f"RESULT {name}: {losses.mean():.4f}, which is {gaps.mean():+.4f} with a standard error "
+            f"of {gaps.std(ddof=1) / len(gaps) ** 0.5:.4f}; lower for {np.sum(gaps < 0)} seeds of "
+            f"{len(gaps)}; {past.mean():.0%} of the parents had passed their best",
+            flush=True,
         )
 
 
