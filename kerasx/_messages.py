@@ -19,7 +19,7 @@ class KerasxWarning(UserWarning):
 
 
 def with_urls(message: str) -> str:
-    """Users know a bucket by its URL, and not by the local folder that stands in for it."""
+    """Puts each bucket's URL, which users know, in place of the local folder that mirrors it."""
     for folder, url in list(urls.items()):
         message = message.replace(folder, url)
     return message

@@ -64,7 +64,8 @@ def _devices() -> tuple[str, ...]:
     return tuple(keras.distribution.list_devices())
 
 
-@functools.cache  # TensorFlow's collectives get mixed up between two strategies.
+# The result is cached because TensorFlow's collectives get mixed up between two strategies.
+@functools.cache
 def _engine(devices: tuple[str, ...]) -> Any:
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf

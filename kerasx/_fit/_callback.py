@@ -14,9 +14,12 @@ _RELAY = "_kerasx_relay"
 
 
 class FitCallback(Hooks, keras.callbacks.Callback):
-    """A subclass uses Keras's hooks where its place in the list matters, and else `Hooks`."""
+    """The base class of kerasx's callbacks.
 
-    # These attributes change in a `fit`, and are no state of a subclass's.
+    A subclass uses Keras's hooks where its place in the list matters, and otherwise `Hooks`.
+    """
+
+    # These attributes change during a `fit`, but are not part of a subclass's saved state.
     _PLUMBING: ClassVar[tuple[str, ...]] = ("_fit", "_relay")
 
     _fit: Fit
@@ -36,7 +39,7 @@ class FitCallback(Hooks, keras.callbacks.Callback):
             self._relay.members.append(self)
 
     def _shared(self) -> list[Any]:
-        """What a deep copy, such as a tuner makes for each trial, has in common with this one."""
+        """Returns the objects that a deep copy, such as a tuner makes for each trial, shares."""
         return []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -50,7 +53,7 @@ class FitCallback(Hooks, keras.callbacks.Callback):
         self.__dict__.update(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy belongs to no model yet."""
+        """Returns the attributes without the ties to a model, because a copy has no model yet."""
         own = {"_fit", "_relay", _RELAY, *(HOOKS if _RELAY in vars(self) else ())}
         state = {name: value for name, value in vars(self).items() if name not in own}
         return {**state, **dict.fromkeys(_keras.plumbing(keras.callbacks.Callback()))}
@@ -95,7 +98,8 @@ class Relay:
             if sum(each is member for each in fit.callbacks) > 1:
                 raise ValueError(f"A {type(member).__name__} is listed twice in `callbacks`.")
             if earlier := vars(member).get("_fit"):
-                earlier.close()  # An interrupt between two guards has left it open.
+                # An interrupt between two guards may have left the earlier `Fit` open.
+                earlier.close()
             member._fit = fit
         with fit.guard:
             fit.begin()

@@ -15,9 +15,9 @@ class Clock:
     `optimizer.iterations` won't do: it skips overflowed and accumulated batches.
     """
 
-    epoch: int = 0  # Completed epochs.
-    step: int = 0  # Completed training batches.
-    batch: int = 0  # Those of them that belong to the epoch under way.
+    epoch: int = 0  # This counts the completed epochs.
+    step: int = 0  # This counts the completed training batches.
+    batch: int = 0  # This counts the completed batches of the current epoch.
 
     def move_to(self, other: "Clock") -> None:
         self.epoch, self.step, self.batch = other.epoch, other.step, other.batch

@@ -33,7 +33,10 @@ class Served(abc.ABC):
 
 
 def countable_function(model: keras.Model) -> Function:
-    """The model's train function. TensorFlow's loops in its graph, so a counter goes in there."""
+    """Returns the model's train function, in a form whose batches can be counted.
+
+    On TensorFlow the loop over the batches is inside the graph, so a counter is added there.
+    """
     _keras.record_layouts(model)
     needs_counter = keras.backend.backend() == "tensorflow" and model.steps_per_execution > 1
     if needs_counter and not hasattr(model.train_function, "batch_counter"):
@@ -121,6 +124,6 @@ def build_on_tensorflow(model: keras.Model, loop: _keras.EpochLoop) -> None:
     if model.run_eagerly:
         _keras.build_for_batch(model, batch)
     else:
-        # A trace whose graph is never run. It also reaches what only a custom step builds.
+        # Tracing builds without running the graph, and reaches what only a custom step builds.
         function = tf.function(tf.autograph.experimental.do_not_convert(model.train_step))
         function.get_concrete_function(batch)

@@ -1,4 +1,4 @@
-"""Lets the script's own callbacks find a file current that is written in the background."""
+"""Makes the script's callbacks wait for files that are being written in the background."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,9 @@ _PURE_TYPES = (dict, list, tuple, set, str, int, float)
 
 @dataclasses.dataclass
 class FileGate:
-    """Nothing tells which hooks read files, and h5py opens them unseen by Python's audit events.
+    """Makes a callback's hook wait until the files being written are complete.
 
+    Nothing tells which hooks read files, and h5py opens them unseen by Python's audit events.
     So a hook runs freely while it only computes, prints or takes the time. Its first call to any
     other built-in function, which is how all files and other threads are reached, waits. So does
     its first look at the model, whose weights may not have been copied yet.
@@ -27,7 +28,8 @@ class FileGate:
     finish: Callable[[], None]
 
     def call(self, hook: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        if self.is_writing() and sys.getprofile():  # A profiler has the place that this needs.
+        # The gate needs Python's profile hook, which a profiler has taken.
+        if self.is_writing() and sys.getprofile():
             self.finish()
         if not self.is_writing():
             return hook(*arguments, **keywords)
@@ -46,13 +48,19 @@ class FileGate:
 
 
 def needs_gate(callback: keras.callbacks.Callback) -> bool:
-    """Of Keras's and kerasx's callbacks, two run the script's code and one swaps the weights."""
+    """Returns whether a callback may run the script's code or change the weights.
+
+    Of Keras's and kerasx's callbacks, two run the script's code and one swaps the weights.
+    """
     is_stock = type(callback).__module__.startswith(("keras.", "kerasx."))
     return not is_stock or isinstance(callback, LambdaCallback | CallbackList | SwapEMAWeights)
 
 
 def _operators_as_calls() -> contextlib.AbstractContextManager[Any]:
-    """On PyTorch, `weight.data *= 2` changes a weight in place, and calls nothing by itself."""
+    """Returns a context in which the gate sees PyTorch's operators as function calls.
+
+    On PyTorch, `weight.data *= 2` changes a weight in place, and calls nothing by itself.
+    """
     if keras.backend.backend() != "torch":
         return contextlib.nullcontext()
     import torch

@@ -16,7 +16,7 @@ from kerasx._fit._hooks import Hooks, Logs
 from kerasx._fit._watching import Watch
 
 T = TypeVar("T")
-# One of Keras's hooks on the list of callbacks, which passes the call on to them all.
+# A `Tell` is a hook of Keras's list of callbacks, which passes the call on to them all.
 Tell = Callable[..., None]
 
 HOOKS = (
@@ -27,7 +27,7 @@ HOOKS = (
     "on_epoch_end",
     "on_train_end",
 )
-# The other backends' whole loop over the batches can be guarded at once.
+# PyTorch is special because only the other backends' batch loops can be guarded as a whole.
 _IS_TORCH = keras.backend.backend() == "torch"
 
 
@@ -58,7 +58,8 @@ class Fit:
         self._driver, self._listeners = driver, list(members)
         source = self.source
         self._served = source if isinstance(source, _executions.Served) else None
-        self._raw_logs: Logs = {}  # They count only if no callback has been given them.
+        # The raw logs are used only if no callback has been given the logs.
+        self._raw_logs: Logs = {}
         self._first_epoch: int | None = None
         self._is_in_batches = self._is_reentering = self._has_begun_epoch = False
         self._has_epoch_loop = self._can_defer = self._is_heard = False
@@ -69,7 +70,7 @@ class Fit:
         return [each for each in self._listeners if isinstance(each, kind)]
 
     def join(self, helper: Hooks) -> None:
-        """For `_prepare`. The helper is told everything after the callbacks."""
+        """Adds a helper, during `_prepare`. Its hooks are called after those of the callbacks."""
         self._listeners.append(helper)
 
     def on_close(self, undo: _keras.Undo) -> None:
@@ -93,7 +94,7 @@ class Fit:
 
     @property
     def is_epoch_complete(self) -> bool:
-        """False, too, if it can't be known."""
+        """Whether all of the epoch's batches are trained. False if that can't be known."""
         if self._served is not None and self._served.is_pass_over():
             return True
         return self.clock.batch >= (self.steps or float("inf"))
@@ -104,13 +105,16 @@ class Fit:
 
     @property
     def logs(self) -> Logs:
-        """Those of the last batch or epoch, with what the callbacks have added."""
+        """The logs of the last batch or epoch, with what the callbacks have added."""
         if self._can_defer:
             _keras.wait_for_deferred(self._driver)
         return _keras.plain_logs(self._raw_logs) if self.watch.logs is None else self.watch.logs
 
     def start_at_epoch(self, epoch: int) -> None:
-        """For `_restore`. If the clock is within that epoch, its batches go on from there."""
+        """Sets the first epoch, during `_restore`.
+
+        If the clock is within that epoch, its batches go on from there.
+        """
         self._first_epoch = epoch
 
     # Keras's hooks
@@ -186,7 +190,8 @@ class Fit:
             with _keras.without_deferring(self._driver):
                 self.is_deferring = False
                 tell(batch, logs)
-        elif self._is_heard or not self._can_defer:  # Otherwise a thread would be woken in vain.
+        # A deferred call that no callback listens to would wake a thread in vain.
+        elif self._is_heard or not self._can_defer:
             self.is_deferring = self._can_defer
             tell(batch, logs)
         for each in self._listeners:
@@ -215,7 +220,7 @@ class Fit:
             self.is_open = False
             del self._by_model[id(self.model)]
             self._exits.close()
-            self.running = self._served = None  # They hold the data.
+            self.running = self._served = None  # Both are dropped because they hold on to the data.
 
     # Between Keras's hooks
 
@@ -240,7 +245,7 @@ class Fit:
 
     def _wrap_execution(self) -> None:
         function = call = _executions.countable_function(self.model)
-        # This can't wait for the call, within which JAX's loop has taken the variables' values.
+        # The step is wrapped now, because during the call JAX's loop holds the variables' values.
         for each in self._listeners:
             call = each._wrap_step(call)
 
@@ -269,7 +274,8 @@ class Fit:
         if self.running and is_validated:
             for each in self._listeners:
                 each._before_validation()
-            self.running.validation()  # An error in making it must close this `fit` too.
+            # The loop is made here so that an error in it closes this `Fit` too.
+            self.running.validation()
 
 
 def _flattened(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:

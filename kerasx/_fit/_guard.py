@@ -7,7 +7,10 @@ T = TypeVar("T")
 
 
 class Guard:
-    """Keras doesn't tell a callback that `fit` has raised, so all that can raise runs in this."""
+    """Closes the `Fit` when the code inside it raises.
+
+    Keras doesn't tell a callback that `fit` has raised, so all that can raise runs in a guard.
+    """
 
     def __init__(self, close: Callable[[], None]) -> None:
         self._close, self._depth = close, 0
@@ -17,7 +20,7 @@ class Guard:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         self._depth -= 1
-        # Further in, a callback may yet catch the error.
+        # Only the outermost guard closes, because a callback may yet catch the error.
         if kind and not self._depth:
             self._close()
 

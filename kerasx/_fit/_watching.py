@@ -36,7 +36,10 @@ class Stop:
     lengths: dict[str, int]
 
     def is_repeated_by(self, callback: keras.callbacks.Callback, model: keras.Model) -> bool:
-        """Makes the call again, since only the callback knows whether an edit has lifted it."""
+        """Repeats the call, and returns whether the callback stops the training again.
+
+        Only the callback knows whether an edit of the script has lifted the stop.
+        """
         attributes = vars(callback)
         attributes.update(self.scalars)
         for name, length in self.lengths.items():

@@ -16,9 +16,10 @@ open_file: Callable[[str, str], Any] = file_utils.File
 is_remote: Callable[[str], bool] = file_utils.is_remote_path
 file_exists: Callable[[str], bool] = file_utils.exists
 
-_MONITORING = {"monitor_op", "min_delta"}  # `min_delta` gets its sign at the first use.
-# These attributes change in a `fit`, but each process sets them up for itself. A name that Keras
-# changes is then saved, or is named as unsaved.
+# `min_delta` is listed because it gets its sign at the first use.
+_MONITORING = {"monitor_op", "min_delta"}
+# These attributes change during a `fit`, but each process sets them up for itself. If Keras renames
+# one, it is saved like any other attribute, or is reported as unsaved.
 _PLUMBING: dict[type, set[str]] = {
     keras.callbacks.Callback: {"params", "_model"},
     keras.callbacks.EarlyStopping: _MONITORING,
@@ -45,12 +46,15 @@ def plumbing(owner: object) -> set[str]:
 
 @checked
 def plain_model(callback: keras.callbacks.Callback) -> keras.Model:
-    """On JAX, each read of `callback.model` syncs all the variables."""
+    """Returns the callback's model. On JAX, reading `callback.model` would sync all variables."""
     return callback._model
 
 
 def implements(callback: object, hook: str) -> bool:
-    """Keras's batch hooks for training pass the call on to their older names."""
+    """Returns whether a callback overrides a hook, under its current or its older name.
+
+    Keras's batch hooks for training pass the call on to their older names.
+    """
     names = {hook, hook.replace("train_batch", "batch")}
     return any(
         getattr(getattr(callback, name, None), "__func__", None)

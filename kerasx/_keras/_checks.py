@@ -26,7 +26,7 @@ def require(owner: object, *names: str) -> None:
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function that reads private names."""
+    """Decorates a function that reads Keras's private names, to explain a missing one."""
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> R:
@@ -41,7 +41,10 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def assign(owner: object, name: str, value: object) -> None:
-    """A plain assignment would also succeed if Keras no longer read the name."""
+    """Sets a private attribute of Keras's, and raises if the attribute doesn't exist.
+
+    A plain assignment would also succeed if Keras no longer read the name.
+    """
     require(owner, name)
     setattr(owner, name, value)
 

@@ -22,7 +22,8 @@ from kerasx._keras._versions import (
     shuffles_by_epoch,
 )
 
-# One call of the train function: the numbers of its batches, and then the iterator that has them.
+# An `Execution` is one call of the train function: the numbers of its batches, and then the
+# iterator that has them.
 Execution = tuple[Any, ...]
 Epoch = Iterator[Execution]
 
@@ -63,7 +64,7 @@ class EpochLoop:
         is_py_dataset = isinstance(self._adapter, PyDatasetAdapter)
         self._workers: Any = self._adapter.enqueuer if is_py_dataset else None
 
-    # What it is
+    # The kind and size of the data
 
     @property
     def length(self) -> int | None:
@@ -80,11 +81,11 @@ class EpochLoop:
     @property
     @checked
     def can_seek(self) -> bool:
-        """Whether arrays can be passed without being read. Their order is then certain."""
+        """Whether the data is arrays that can be skipped unread, and so have a certain order."""
         if not self.is_arrays or self._backend == "torch":
             return self.is_arrays
         if not shuffles_by_epoch(self._adapter):
-            return False  # These releases read ahead, and shuffle only when a batch is read.
+            return False  # Older Keras releases read ahead, and shuffle only when a batch is read.
         # A dataset that TensorFlow has spread over devices can't skip.
         return self._backend == "jax" or hasattr(self.iterator._distributed_dataset, "skip")
 
@@ -110,12 +111,15 @@ class EpochLoop:
         return f"that of Keras {'since' if shuffles_by_epoch(self._adapter) else 'before'} 3.16"
 
     def reads_ahead_as(self, release: str) -> bool:
-        """JAX's loop reads ahead by a number of batches that differs between releases."""
+        """Returns whether the loop reads as far ahead as it does in that release of Keras.
+
+        JAX's loop reads ahead by a number of batches that differs between releases.
+        """
         return self._backend != "jax" or release == RELEASE
 
     @checked
     def first_batches(self) -> list[Any]:
-        """Those that Keras has taken from a generator for a look."""
+        """The batches that Keras has taken from a generator to inspect the data."""
         return self._adapter._first_batches
 
     @checked
@@ -123,7 +127,7 @@ class EpochLoop:
         """On TensorFlow, the specs of a batch."""
         return self.iterator._distributed_dataset.element_spec
 
-    # Where it is
+    # The position in the data
 
     @checked
     def counters(self) -> dict[str, Any]:
@@ -147,11 +151,11 @@ class EpochLoop:
         """Whether the next epoch starts with batches that the workers made for the last."""
         return self.has_workers and not self._workers.ready_queue.empty()
 
-    # Stepping in
+    # Changing Keras's loop
 
     @checked
     def wrap_epochs(self, wrap: Callable[[Callable[[], Epoch]], Epoch]) -> Undo:
-        """`wrap` gives each epoch's executions. Its argument begins the epoch as it was."""
+        """Has `wrap` give each epoch's executions. Its argument begins the unwrapped epoch."""
         begin = self.iterator._enumerate_iterator
         return shadow(self.iterator, "_enumerate_iterator", lambda: wrap(begin))
 
@@ -166,7 +170,7 @@ class EpochLoop:
         return shadow(self.iterator, "_get_iterator", hooked)
 
     def guard(self, guard: contextlib.AbstractContextManager[Any]) -> Undo:
-        """On PyTorch this covers the reading of batches; elsewhere, all of an epoch's steps."""
+        """Runs the loop in `guard`: on PyTorch the reading of batches, elsewhere all the steps."""
         catch = self.iterator.catch_stop_iteration
 
         @contextlib.contextmanager
@@ -177,14 +181,15 @@ class EpochLoop:
         return shadow(self.iterator, "catch_stop_iteration", guarded)
 
     def serve(self, batches: Callable[[], Iterator[Any]], epochs: Callable[[], Epoch]) -> None:
-        """Makes a `PyDataset` the one who says which batches come, and when an epoch ends."""
+        """Lets a `PyDataset` decide which batches come, and when an epoch ends."""
         require(self._adapter, "_standardize_batch")
-        standardize = self._adapter._standardize_batch  # It applies `class_weight`.
+        # Keras's method is kept because it applies `class_weight`.
+        standardize = self._adapter._standardize_batch
         shadow(self._adapter, "_get_iterator", lambda: map(standardize, batches()))
         shadow(self.iterator, "_enumerate_iterator", epochs)
 
     def before_reset(self, hook: Callable[[], None]) -> None:
-        """Keras resets a loop after its look at the data, and before each evaluation."""
+        """Calls `hook` before each reset: after Keras inspects the data, and before evaluations."""
         reset = self.iterator.reset
 
         def hooked() -> None:
@@ -229,7 +234,7 @@ class EpochLoop:
         finally:
             undo()
 
-    # Driving it without a model
+    # Running the loop without a model
 
     def own_epoch(self) -> Epoch:
         """Keras's epoch, without what has been wrapped around it."""
@@ -254,7 +259,10 @@ class EpochLoop:
         return self.iterator._current_iterator
 
     def release(self) -> None:
-        """TensorFlow prints an error if an open iterator is left to the garbage collector."""
+        """Drops the open iterators.
+
+        TensorFlow prints an error if an open iterator is left to the garbage collector.
+        """
         if self._backend == "tensorflow":
             self.iterator._current_iterator = self.iterator._epoch_iterator = None
 
@@ -286,7 +294,7 @@ class EpochLoop:
 
     @contextlib.contextmanager
     def seeking(self, total: int) -> Iterator[Callable[[Execution], None]]:
-        """If it `can_seek`, yields a function that passes an execution without gathering its rows.
+        """Yields a function that skips an execution without gathering its rows. Needs `can_seek`.
 
         An iterator must be opened in here, and `total` of its executions be passed.
         """
@@ -320,7 +328,7 @@ class EpochLoop:
 
 
 def _tf_iterator(batches: list[Any], spec: Any) -> Any:
-    """With the spec of the iterator that it stands in for, it causes no new trace."""
+    """Returns an iterator over `batches`. It has the original's `spec`, to cause no new trace."""
     import tensorflow as tf
 
     variants = (tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(n)) for n in batches)

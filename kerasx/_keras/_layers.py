@@ -25,21 +25,21 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
 
 @checked
 def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Those that were made to be trained, whether they are frozen now or not."""
+    """Returns the layer's own weights that were made to be trained, even if frozen now."""
     return list(layer._trainable_variables)
 
 
 @checked
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     if isinstance(layer, keras.Sequential):
-        # It also tracks a functional copy of itself.
+        # A `Sequential` also tracks a functional copy of itself, which is left out.
         return [child for child in layer._layers if child is not layer._functional]
     return list(layer._layers)
 
 
 @checked
 def save_and_load(layer: keras.Layer) -> None:
-    """Runs a layer's own two methods for that, on the kind of store that they get from Keras."""
+    """Runs a layer's `save_own_variables` and `load_own_variables` on an HDF5 file in memory."""
     file = io.BytesIO()
     with contextlib.closing(saving_lib.H5IOStore(file, mode="w")) as store:
         layer.save_own_variables(store.make("", metadata={"name": layer.name}))

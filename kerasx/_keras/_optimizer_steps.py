@@ -15,7 +15,7 @@ class SteppedOptimizer(keras.Optimizer):
         require(keras.Optimizer, "_backend_update_step", "_apply_weight_decay")
 
     def _update_all(self, gradients: list[Any], variables: list[Any], learning_rate: Any) -> None:
-        """By default, Keras's `update_step` for each variable."""
+        """Updates all the variables. By default, it calls Keras's `update_step` for each."""
         super()._backend_update_step(gradients, variables, learning_rate)
 
     def _backend_update_step(
@@ -24,13 +24,13 @@ class SteppedOptimizer(keras.Optimizer):
         if keras.backend.backend() == "tensorflow":
             import tensorflow as tf
 
-            # An embedding's gradient is sparse here alone, and every backend must give one result.
+            # Only TensorFlow has sparse gradients (for embeddings), and all backends must agree.
             grads = [tf.convert_to_tensor(each) for each in grads]
         variables = [self._own(each) for each in trainable_variables]
         self._update_all(list(grads), variables, learning_rate)
 
     def _apply_weight_decay(self, variables: Any) -> None:
-        """Keras's own multiplies the decay by the learning rate, so a subclass decays by itself."""
+        """Does nothing: Keras multiplies the decay by the rate, so a subclass decays by itself."""
 
     @checked
     def _index(self, variable: Any) -> int:
@@ -38,10 +38,10 @@ class SteppedOptimizer(keras.Optimizer):
 
     @checked
     def _own(self, variable: Any) -> keras.Variable:
-        """TensorFlow passes its own variables, and not Keras's."""
+        """Returns the Keras variable for `variable`, since TensorFlow passes its own variables."""
         return self._trainable_variables[self._index(variable)]
 
     @checked
     def _is_left_to_decay(self, variable: Any) -> bool:
-        """Whether Keras's `exclude_from_weight_decay` method has not excluded it."""
+        """Whether Keras's `exclude_from_weight_decay` method has not excluded the variable."""
         return self._use_weight_decay(variable)

@@ -8,7 +8,8 @@ from kerasx._keras._checks import assign, checked
 @checked
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        optimizer = optimizer.inner_optimizer  # In some releases, only that lists them.
+        # In some releases, only the inner optimizer lists the variables.
+        optimizer = optimizer.inner_optimizer
     return list(optimizer._trainable_variables)
 
 
@@ -24,7 +25,10 @@ def settable_learning_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
 
 
 def slots_by_kind(optimizer: keras.Optimizer) -> dict[str, list[keras.Variable | None]]:
-    """Keras keeps each kind of slot in a list that runs parallel to the optimized variables."""
+    """Returns the optimizer's slots, by the name of the attribute that holds them.
+
+    Keras keeps each kind of slot in a list that runs parallel to the optimized variables.
+    """
     count, others = len(optimized_variables(optimizer)), ("_variables", "_trainable_variables")
     return {
         name: slots

@@ -10,7 +10,7 @@ from kerasx._keras._checks import checked
 
 
 class OutputLoss(NamedTuple):
-    name: str  # That of the output, as in the logs.
+    name: str  # This is the output's name, as the logs have it.
     loss: keras.Loss
     weight: Any
 
@@ -29,14 +29,14 @@ class _Recording:
 
 @checked
 def output_losses(model: keras.Model) -> list[OutputLoss]:
-    """In the order in which Keras calls them."""
+    """Returns the loss of each output, in the order in which Keras calls them."""
     listed = model._compile_loss._flat_losses
     return [OutputLoss(each.name, inspect.unwrap(each.loss), each.loss_weights) for each in listed]
 
 
 @checked
 def record_output_losses(model: keras.Model) -> None:
-    """Keras returns only their sum. From now on, `recorded_values` has each."""
+    """Makes `recorded_values` have each output's loss, since Keras returns only their sum."""
     listed = model._compile_loss._flat_losses
     listed[:] = [
         each if isinstance(each.loss, _Recording) else each._replace(loss=_Recording(each.loss))
@@ -46,7 +46,7 @@ def record_output_losses(model: keras.Model) -> None:
 
 @checked
 def recorded_values(model: keras.Model) -> list[Any]:
-    """Those of the last `compute_loss`, before their weights."""
+    """Returns each output's loss in the last `compute_loss`, before it was weighted."""
     return [
         each.loss.values.pop(threading.get_ident()) for each in model._compile_loss._flat_losses
     ]

@@ -19,7 +19,10 @@ class BuildsItself:
         require(keras.Model, "_symbolic_build")
 
     def _see_data(self, first_batch: Callable[[], Any]) -> None:
-        """`first_batch` gives tensors; on TensorFlow, unless it runs eagerly, their specs."""
+        """Shows the subclass the data, so that it can build itself.
+
+        `first_batch` gives tensors; on TensorFlow, unless it runs eagerly, their specs.
+        """
         raise NotImplementedError
 
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
@@ -38,7 +41,7 @@ def _first_batch(model: keras.Model, epoch_iterator: Any, batch: Any) -> Any:
         def plain(part: Any) -> Any:
             if isinstance(part, tf.OptionalSpec | tf.experimental.Optional):
                 return None
-            return getattr(part, "_value_specs", [part])[0]  # One replica's.
+            return getattr(part, "_value_specs", [part])[0]  # One replica's spec stands for all.
 
         parts = next(iter(dataset)) if model.run_eagerly else dataset.element_spec
         return tf.nest.map_structure(plain, parts)
@@ -74,7 +77,10 @@ def compiled_metrics(model: keras.Model) -> keras.Metric | None:
 
 
 def forget_compiled_objectives(model: keras.Model) -> None:
-    """A second `compile` would keep the loss and metrics of the first unless it replaced them."""
+    """Drops the compiled loss and metrics.
+
+    A second `compile` would keep the loss and metrics of the first unless it replaced them.
+    """
     model.loss = None
     for name in ("_compile_loss", "_compile_metrics"):
         assign(model, name, None)
@@ -82,7 +88,7 @@ def forget_compiled_objectives(model: keras.Model) -> None:
 
 @checked
 def metrics_of_submodels(model: keras.Model) -> list[keras.Metric]:
-    """Those that a nested model holds in attributes, which Keras leaves out."""
+    """Returns the metrics that nested models hold in attributes, which Keras leaves out."""
     parts = model._flatten_layers(include_self=False)
     return [metric for part in parts if isinstance(part, keras.Model) for metric in part._metrics]
 
@@ -96,7 +102,7 @@ def mark_higher_is_better(metric: keras.Metric) -> None:
 
 
 class LowerIsBetter(MetricsList):
-    """Tells `mode="auto"` about some metrics. It looks for them only inside such a list."""
+    """Tells `mode="auto"` that lower is better. Keras looks for that only in a `MetricsList`."""
 
     def __init__(self, metrics: list[keras.Metric]) -> None:
         super().__init__(metrics, name="directions")

@@ -35,7 +35,7 @@ def _callers() -> Iterator[tuple[bool, FrameType]]:
 
 
 def lists_being_set_up() -> list[keras.callbacks.CallbackList]:
-    """For a callback's `set_model`: the lists that are passing the model on, outermost last."""
+    """Returns the lists that are calling a callback's `set_model` now, outermost last."""
     found = []
     for _, frame in _callers():
         if frame.f_code.co_name not in ("set_model", "__init__", "<listcomp>"):
@@ -46,7 +46,7 @@ def lists_being_set_up() -> list[keras.callbacks.CallbackList]:
 
 
 def calling_loop(dataset: keras.utils.PyDataset) -> EpochLoop | None:
-    """For a dataset's `num_batches`: the loop of Keras's that is taking it on, if any."""
+    """Returns the Keras loop that is reading the dataset's `num_batches` now, if any."""
     for is_keras, frame in _callers():
         if is_keras and isinstance(iterator := frame.f_locals.get("self"), EpochIterator):
             adapter = getattr(iterator, "data_adapter", None)
@@ -56,7 +56,7 @@ def calling_loop(dataset: keras.utils.PyDataset) -> EpochLoop | None:
 
 
 def is_left_to_keras(dataset: keras.utils.PyDataset) -> bool:
-    """For a dataset's `on_epoch_begin`: whether Keras's own loop is about to index it."""
+    """Returns whether Keras's own loop is about to index the dataset. Use in `on_epoch_begin`."""
     for is_keras, frame in _callers():
         if frame.f_code.co_name != "on_epoch_begin":
             break
@@ -67,7 +67,7 @@ def is_left_to_keras(dataset: keras.utils.PyDataset) -> bool:
 
 @checked
 def is_called_as_compiled_loss(loss: keras.Loss) -> bool:
-    """For a loss's `__call__`: whether its result goes straight to a model's step."""
+    """Returns whether the result of the loss's current call goes straight to a model's step."""
     for is_keras, frame in _callers():
         is_call = is_keras and frame.f_code.co_name == "call"
         if is_call and isinstance(compiled := frame.f_locals.get("self"), CompileLoss):
@@ -76,7 +76,7 @@ def is_called_as_compiled_loss(loss: keras.Loss) -> bool:
 
 
 def calling_trainer() -> keras.Model | None:
-    """For a loss: the model whose `fit`, `evaluate` or single batch has led to it."""
+    """Returns the model whose `fit`, `evaluate` or single batch has led to this call."""
     for is_keras, frame in _callers():
         is_entry = frame.f_code.co_name in ("fit", "evaluate", "train_on_batch", "test_on_batch")
         if is_keras and is_entry and isinstance(model := frame.f_locals.get("self"), keras.Model):
@@ -95,7 +95,10 @@ def running_fit(callbacks: object) -> "RunningFit | None":
 
 
 class RunningFit:
-    """Its `arguments` are those of `fit`, with `validation_split` made `validation_data`."""
+    """A call of Keras's `fit` that is under way.
+
+    `arguments` are those of `fit`, with `validation_split` turned into `validation_data`.
+    """
 
     def __init__(self, variables: dict[str, Any]) -> None:
         iterators = [each for each in variables.values() if isinstance(each, EpochIterator)]

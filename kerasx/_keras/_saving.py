@@ -17,7 +17,7 @@ Group = tuple[str, Any, dict[str, Any]]
 
 
 class _Recorder(saving_lib.H5IOStore):
-    """Keeps what Keras would write. It is of this class because Keras takes no other."""
+    """Keeps what Keras would write. It is an `H5IOStore` because Keras takes no other class."""
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
@@ -52,12 +52,12 @@ class SavedModelParts:
 
     @property
     def has_only_variables(self) -> bool:
-        """Whether it holds nothing that was derived from the variables' values."""
+        """Whether the parts hold nothing that was derived from the variables' values."""
         return self._texts is None and all(isinstance(n, keras.Variable) for n in self.values())
 
     @checked
     def write(self, path: Path, copy_of: Callable[[Any], Any]) -> None:
-        """Any thread may do this, since it doesn't touch the model."""
+        """Writes the Keras file. Any thread may do so, since the model isn't touched."""
         if self._texts is None or self._assets is None:
             return self._write_weights(path, copy_of)
         with (
@@ -80,5 +80,5 @@ class SavedModelParts:
 
 
 def _saver_of(optimizer: keras.Optimizer) -> Callable[[dict[str, Any]], None]:
-    """Keras's own makes a new copy of each variable, which takes most of the time."""
+    """Returns a `save_own_variables` without Keras's copies, which take most of the time."""
     return lambda store: store.update({str(n): v for n, v in enumerate(optimizer.variables)})

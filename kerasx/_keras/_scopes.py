@@ -24,7 +24,10 @@ def scope_values(scope: keras.StatelessScope) -> dict[int, Any]:
 
 
 def outside_traces() -> contextlib.AbstractContextManager[Any]:
-    """TensorFlow builds within the trace of a step, where an assignment would be repeated."""
+    """Returns a context whose operations stay out of any trace.
+
+    TensorFlow builds within the trace of a step, where an assignment would be repeated.
+    """
     if keras.backend.backend() != "tensorflow":
         return contextlib.nullcontext()
     import tensorflow as tf

@@ -24,7 +24,7 @@ def argument_for(source: Source) -> Any:
 
 @checked
 def add_step_argument(model: keras.Model, source: Source) -> None:
-    """The model's train and test functions, once made anew, read the source at each call."""
+    """Makes the model's train and test functions, once remade, read `source` at each call."""
     make = model._make_function
     if isinstance(make, _MakerWithArguments):
         make.sources[id(source)] = source
@@ -40,7 +40,8 @@ class _MakerWithArguments:
         self.make, self.sources = make, {id(source): source}
 
     def __call__(self, step: Any, out_shardings: Any = None, **options: Any) -> Any:
-        if options.get("concatenate_outputs"):  # Only `predict` does, and it has no loss.
+        # Only `predict` concatenates outputs, and it has no loss.
+        if options.get("concatenate_outputs"):
             return self.make(step, out_shardings=out_shardings, **options)
         sources = dict(self.sources)
 

@@ -11,7 +11,7 @@ from keras.src.utils.module_utils import tensorflow
 
 from kerasx._keras._checks import assign, require
 
-# Subclasses of Keras's callback use or override these, so they must stay what Keras calls them.
+# Subclasses of Keras's callback use or override these names, so Keras must still have them.
 _FOR_SUBCLASSES = (
     "_train_writer",
     "_val_writer",
@@ -27,7 +27,7 @@ def has_tensorflow() -> bool:
 
 
 def make_folders(path: str) -> None:
-    """The path may be remote."""
+    """Makes a local or remote folder, with its parents, unless it exists."""
     if not file_utils.exists(path):
         file_utils.makedirs(path)
 
@@ -79,7 +79,7 @@ class RedirectedTensorBoard(keras.callbacks.TensorBoard):
         return self.native_writer("validation") or super()._val_writer
 
     def close_writers(self) -> None:
-        """Those that Keras or a subclass has made. What is left can be copied."""
+        """Closes the writers that Keras or a subclass has made, so the callback can be copied."""
         self._close_writers()
         self._writers, self._summary_module = {}, None
 
@@ -119,14 +119,15 @@ class RedirectedTensorBoard(keras.callbacks.TensorBoard):
     def configure_projector(self) -> None:
         if self.embeddings_freq:
             make_folders(file_utils.join(self._log_write_dir, "train"))
-            metadata = copy.copy(self.embeddings_metadata)  # Keras empties it.
+            # The metadata is copied because Keras empties it.
+            metadata = copy.copy(self.embeddings_metadata)
             self._configure_embeddings()
             self.embeddings_metadata: Any = metadata
 
     # The profiler
 
     def begin_profile(self, first: int, last: int) -> None:
-        """Before an execution of the batches `first` to `last`."""
+        """Starts the profiler if it is due in the execution of the batches `first` to `last`."""
         if not (self._should_trace and first <= self._stop_batch and last >= self._start_batch):
             return
         # Keras's trace is the profiler with a record of the graphs, which only TensorFlow has.

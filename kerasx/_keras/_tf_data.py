@@ -31,12 +31,12 @@ class Pipeline:
         return any(operation.type in types for operation in self._operations())
 
     def variables(self) -> list[Any]:
-        """Those that its functions use, such as the seeds of Keras's random layers."""
+        """The variables that the pipeline's functions use, such as the seeds of random layers."""
         found = (variable for each in self._functions() for variable in each.variables)
         return list({id(variable): variable for variable in found}.values())
 
     def contents(self) -> list[Any]:
-        """What tells it from a pipeline over other rows: its stages, tensors and constants."""
+        """The stages, tensors and constants, which tell the pipeline from one over other rows."""
         import tensorflow as tf
 
         held = [value for each in self.stages for n, value in vars(each).items() if n not in _SEEDS]

@@ -19,7 +19,10 @@ def sync_state(model: keras.Model) -> None:
 
 
 def keep_assignments(model: keras.Model) -> None:
-    """If the data ends next, JAX's loop would put its last step's values back in the variables."""
+    """Copies the variables' current values into the state that JAX's loop holds.
+
+    If the data ends next, JAX's loop would put its last step's values back in the variables.
+    """
     for name in getattr(model, "_jax_state", None) or ():
         owner = model.optimizer.variables if name == "optimizer_variables" else getattr(model, name)
         model._jax_state[name] = [variable.value for variable in owner]
@@ -50,7 +53,7 @@ def build_for_batch(model: keras.Model, batch: Any) -> None:
 
 @contextlib.contextmanager
 def wrapping_steps(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """On TensorFlow and JAX, the train and test functions made in here run `wrap(step)`."""
+    """On TensorFlow and JAX, makes the train and test functions made inside run `wrap(step)`."""
     make = model._make_function
     undo = shadow(model, "_make_function", lambda step, **rest: make(wrap(step), **rest))
     try:
@@ -61,7 +64,7 @@ def wrapping_steps(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[N
 
 @contextlib.contextmanager
 def replacing_step(model: keras.Model, name: str, step: Callable[..., Any]) -> Iterator[None]:
-    """The function made in here runs `step` in place of "train_step" or "test_step"."""
+    """Makes the function made inside run `step` in place of "train_step" or "test_step"."""
     undo = shadow(model, name, step)
     try:
         yield
@@ -75,7 +78,7 @@ def replacing_step(model: keras.Model, name: str, step: Callable[..., Any]) -> I
     def call(batches: Any) -> Any:
         undo = shadow(model, name, step)
         try:
-            # Here `train_on_batch` and `test_on_batch` pass on the arrays that they were given.
+            # In these releases, `train_on_batch` and `test_on_batch` pass arrays on unconverted.
             return function(keras.tree.map_structure(_as_tensor, batches))
         finally:
             undo()
@@ -90,7 +93,10 @@ def _as_tensor(part: Any) -> Any:
 
 @checked
 def drop_torch_replication(model: keras.Model) -> None:
-    """`DistributedDataParallel` averages the gradients of what was trainable when it was made."""
+    """Removes the model's `DistributedDataParallel` wrapper.
+
+    `DistributedDataParallel` averages the gradients of what was trainable when it was made.
+    """
     if replicated := getattr(model, "ddp_model", None):
         replicated._remove_autograd_hooks()
         object.__setattr__(model, "ddp_model", None)
@@ -107,7 +113,7 @@ def jax_batches_in(item: Any) -> int:
 
 @checked
 def record_layouts(model: keras.Model) -> None:
-    """Before 3.12, JAX's step is traced with a list of the variables' layouts that `fit` has made.
+    """Renews the list of the variables' layouts with which JAX's step is traced before 3.12.
 
     Freezing leaves that list out of date, and a `predict` or an `evaluate` within `fit` drops it.
     """

@@ -13,8 +13,8 @@ from keras import ops
 from kerasx._keras._checks import Undo, checked, require, shadow
 
 _UPDATES, _FACTOR = "_kerasx_updates", "_kerasx_rate_factor"
-# Nadam's momentum rises as `1 - 0.5 * 0.96**step`. These are the products of that, in logs. Their
-# last has all the digits of the limit.
+# Nadam's momentum rises as `1 - 0.5 * 0.96**step`. This table has the logarithms of its running
+# products. The last entry equals the limit in all its digits.
 _NADAM_LOGS = np.cumsum([0, *np.log1p(-0.5 * 0.96 ** np.arange(1, 512))]).astype("float32")
 
 
@@ -23,12 +23,12 @@ def rate_factor(variable: Any) -> float:
 
 
 def set_rate_factor(variable: keras.Variable, factor: float) -> None:
-    """It counts in an optimizer that has `Updates`, from the next trace on."""
+    """Sets a variable's factor on the rate. An optimizer with `Updates` uses it once retraced."""
     setattr(variable, _FACTOR, factor)
 
 
 def first_steps(optimizer: keras.Optimizer) -> dict[int, int]:
-    """By the `id` of each variable that joined late, the updates that the others had had."""
+    """Returns, by each late variable's `id`, the count of updates before it joined."""
     updates = vars(optimizer).get(_UPDATES)
     return dict(updates.first_steps) if updates else {}
 
@@ -36,20 +36,21 @@ def first_steps(optimizer: keras.Optimizer) -> dict[int, int]:
 def set_first_steps(
     optimizer: keras.Optimizer, steps: dict[int, int], retrace: Callable[[], None]
 ) -> None:
-    """`retrace` is for when they change by themselves, as an earlier state is loaded."""
+    """Sets the first steps. `retrace` is called when loading earlier values changes them."""
     if steps or _UPDATES in vars(optimizer):
         updates = Updates.of(optimizer)
         updates.first_steps, updates.retrace = steps, retrace
 
 
 def with_schedule(optimizer: keras.Optimizer, schedule: Any) -> Undo:
-    """Unlike the setter, it keeps the variable that holds the rate."""
+    """Gives the optimizer a schedule. Unlike the setter, it keeps the variable of the rate."""
     return shadow(optimizer, "_learning_rate", schedule)
 
 
 class Updates:
-    """Steps in below the clipping and the accumulation, which stay one for all variables.
+    """Gives each variable its own factor on the rate, and its own count of updates.
 
+    It acts after the clipping and the accumulation, which stay the same for all variables.
     It adds no variable and no setting, so the optimizer is saved and loaded as Keras's own.
     """
 
@@ -125,13 +126,16 @@ class Updates:
 
     @checked
     def _settings(self, variable: Any) -> tuple[float, int]:
-        """TensorFlow passes its own variables, and not Keras's."""
+        """Returns a variable's factor and first step. TensorFlow passes its own variables here."""
         own = self._optimizer._trainable_variables[self._optimizer._get_variable_index(variable)]
         return rate_factor(own), self.first_steps.get(id(own), 0)
 
     @contextlib.contextmanager
     def _rate_times(self, factor: float) -> Iterator[None]:
-        """TensorFlow's replicas take turns in here, so none may build on what another has set."""
+        """Multiplies the learning rate by `factor` inside the context.
+
+        TensorFlow's replicas take turns in here, so none may build on what another has set.
+        """
         attributes, rate = vars(self._optimizer), type(self._optimizer)._get_current_learning_rate
         if factor != 1:
             attributes["_get_current_learning_rate"] = lambda: rate(self._optimizer) * factor
@@ -142,7 +146,10 @@ class Updates:
 
     @contextlib.contextmanager
     def _counting_from(self, first_step: int, rate: Any, factor: float) -> Iterator[None]:
-        """A schedule still goes by the optimizer's own count."""
+        """Makes the optimizer count from `first_step` and use `rate` inside the context.
+
+        A schedule still goes by the optimizer's own count.
+        """
         optimizer = self._optimizer
         with contextlib.ExitStack() as undo:
             if first_step or factor != 1:

@@ -28,19 +28,25 @@ def renamed(owner: object, name: str, former_name: str) -> Any:
 
 @functools.cache
 def numbers_last_batch() -> bool:
-    """Since 3.11, an execution has the number of its last batch as well as that of its first."""
+    """Returns whether an execution has its last batch's number too, as it has since 3.11."""
     loop = EpochIterator(ArrayDataAdapter(np.zeros(1)))
     require(loop, "_enumerate_iterator")
     return len(next(loop._enumerate_iterator())) == 3
 
 
 def shuffles_by_epoch(adapter: object) -> bool:
-    """Since 3.16, an adapter's count of epochs seeds its shuffle, and not a global generator."""
+    """Returns whether the adapter's shuffle depends on the epoch.
+
+    Since 3.16, an adapter's count of epochs seeds its shuffle, and not a global generator.
+    """
     return hasattr(adapter, "_epoch")
 
 
 def narrowed(part: Any) -> Any:
-    """On PyTorch, some releases cut a batch's 64-bit numbers to 32 bits, and others keep them."""
+    """Casts a 64-bit tensor to 32 bits on PyTorch, and returns anything else as it is.
+
+    On PyTorch, some releases cut a batch's 64-bit numbers to 32 bits, and others keep them.
+    """
     if keras.backend.backend() != "torch" or not keras.ops.is_tensor(part):
         return part
     dtype = keras.backend.standardize_dtype(part.dtype)

@@ -15,32 +15,32 @@ def is_array(value: object) -> bool:
 
 
 def is_sparse(value: object) -> bool:
-    """Ragged counts too."""
+    """Returns whether a value is sparse or ragged."""
     return any(hasattr(value, mark) for mark in ("row_splits", "dense_shape", "todense"))
 
 
 def is_dense_rows(value: object) -> bool:
-    """Whether it is an array, a table or a tensor that NumPy can take rows from."""
+    """Whether the value is an array, a table or a tensor that NumPy can take rows from."""
     return (
         hasattr(value, "__array__") and bool(getattr(value, "shape", ())) and not is_sparse(value)
     )
 
 
 def size_of(variable: keras.Variable) -> int:
-    """In bytes."""
+    """Returns a variable's size in bytes."""
     bits = re.search(r"\d+", variable.dtype)
     return math.prod(variable.shape) * (int(bits[0]) // 8 if bits else 1)
 
 
 def widened(value: Any) -> Any:
-    """As a tensor of float32, unless it is float64."""
+    """Returns the value as a float32 tensor, or as a float64 tensor if it is float64."""
     value = keras.ops.convert_to_tensor(value)
     is_wide = keras.backend.standardize_dtype(value.dtype) in ("float32", "float64")
     return value if is_wide else keras.ops.cast(value, "float32")
 
 
 def for_assignment(values: Any) -> Any:
-    """A mapped array as Keras assigns it with the fewest copies, and without keeping the map."""
+    """Converts a memory-mapped array so that Keras assigns it with few copies and keeps no map."""
     backend = keras.backend.backend()
     if backend == "torch" and values.dtype in ("float16", "float32"):
         import torch
@@ -49,7 +49,7 @@ def for_assignment(values: Any) -> Any:
     if backend == "jax" and isinstance(values, np.ndarray):
         import jax
 
-        # JAX takes aligned memory for its own, even if it is told not to.
+        # An aligned array is copied because JAX would share its memory, even if told not to.
         return jax.device_put(values.copy() if values.ctypes.data % _ALIGNMENT == 0 else values)
     return values
 

@@ -24,18 +24,19 @@ class Mean:
         for key, values in weights:
             if (mean := self.arrays.get(key)) is None:
                 self.arrays[key] = np.array(values, "float64" if values.itemsize > 4 else "float32")
-            elif not np.array_equal(mean, values):  # Equal infinities would give NaN.
+            # Equal arrays are skipped, because subtracting equal infinities gives NaN.
+            elif not np.array_equal(mean, values):
                 change = np.asarray(values.astype(mean.dtype) - mean)
                 mean += np.divide(change, self.count, out=change)
 
 
 def is_averaged(values: Any) -> bool:
-    """Counters and seeds are integers."""
+    """Returns whether values are floats. Counters and seeds are integers, and aren't averaged."""
     return "float" in str(values.dtype)
 
 
 def batch_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:
-    """Those that keep their statistics up to date, which a frozen one doesn't."""
+    """Returns the batch normalization layers that update their statistics: the unfrozen ones."""
     layers = _places.layer_places(model).values()
     return [n for n in layers if isinstance(n, keras.layers.BatchNormalization) and n.trainable]
 
@@ -79,7 +80,7 @@ class _Moments:
         self.rows, self.mean, self.squares = 0, np.zeros(()), np.zeros(())
 
     def around_call_of(self, layer: keras.layers.BatchNormalization) -> Callable[..., Any]:
-        """A shared layer is called several times for one batch."""
+        """Wraps the layer's `call` to count each call, as a shared layer has several per batch."""
         call = layer.call
 
         def counted(inputs: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -43,7 +43,7 @@ def seeded(key: Sequence[int]) -> Iterator[None]:
 
 
 def derive_seed(key: Sequence[int]) -> int:
-    # With the length, since trailing zeros don't count in a `SeedSequence`.
+    # The length is included because trailing zeros don't count in a `SeedSequence`.
     return int(np.random.SeedSequence([len(key), *key]).generate_state(1)[0])
 
 
@@ -53,7 +53,8 @@ def _forget_lock() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lock)  # Its holder isn't in the child.
+    # A forked child gets a new lock, because the thread that held the old one isn't there.
+    os.register_at_fork(after_in_child=_forget_lock)
 
 
 def capture() -> dict[str, Any]:
@@ -75,7 +76,7 @@ def _capture() -> dict[str, Any]:
 
 
 def capture_torch() -> dict[str, Any]:
-    """Data may use PyTorch's generator on any backend."""
+    """Returns the state of PyTorch's generators, which data may use on any backend."""
     if not (torch := sys.modules.get("torch")):
         return {}
     state: dict[str, Any] = {"torch": torch.get_rng_state().numpy()}
@@ -85,9 +86,10 @@ def capture_torch() -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
-    """Leaves alone those that `state` lacks."""
+    """Restores the global generators, and leaves alone those that `state` lacks."""
     if "keras" in state and (seed := _keras.global_seed_state(create=True)) is not None:
-        seed.assign(state["keras"].astype(seed.dtype))  # First: making it draws from Python's.
+        # Keras's generator is restored first, because making it draws from Python's.
+        seed.assign(state["keras"].astype(seed.dtype))
     if "python" in state:
         version, words, spare = state["python"]
         random.setstate((version, tuple(words.tolist()), spare))

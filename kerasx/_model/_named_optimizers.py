@@ -32,7 +32,7 @@ class NamedOptimizers(keras.Optimizer):
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:
-        """Where Keras's callbacks look for rates and averages."""
+        """The inner optimizers, in which Keras's callbacks look for rates and averages."""
         return leaves(self)
 
     @property

@@ -34,14 +34,17 @@ def build(
         if before.get(place, variable) is not variable:
             variable.assign(before[place])
         elif was_built and place not in before and place.endswith("/average"):
-            # From zero, the average would shrink the weight when it is applied.
+            # A new average starts at the weight, because one from zero would shrink the weight.
             source = re.sub(r"^(inner_\d+/)+|/average$", "", place)
             variable.assign(keras.ops.copy(variables[source].value))
     return True
 
 
 def _count_from_now(model: keras.Model, optimizer: keras.Optimizer, earlier: set[int]) -> None:
-    """A new variable's moments are zero, and bias correction must know how young they are."""
+    """Makes the variables that are new to the optimizer count their updates from now.
+
+    A new variable's moments are zero, and bias correction must know how young they are.
+    """
     now, firsts = (
         int(keras.ops.convert_to_numpy(optimizer.iterations)),
         _keras.first_steps(optimizer),
@@ -67,7 +70,10 @@ def decay_rates(model: keras.Model) -> list[keras.Variable]:
 
 
 def separate_averages(model: keras.Model) -> None:
-    """On JAX, applying EMA leaves a weight and its average one buffer, which no step can take."""
+    """Gives each weight a buffer apart from that of its moving average.
+
+    On JAX, applying EMA leaves a weight and its average one buffer, which no step can take.
+    """
     optimizer = getattr(model, "optimizer", None)
     if keras.backend.backend() == "jax" and any(leaf.use_ema for leaf in leaves(optimizer)):
         for variable in model.trainable_variables:

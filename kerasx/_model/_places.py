@@ -84,7 +84,7 @@ def network_of(model: keras.Layer) -> keras.Layer:
 
 
 def is_singled_out(variable: keras.Variable) -> bool:
-    """Whether kerasx, and not the script, has frozen it within a layer that trains."""
+    """Whether kerasx, and not the script, has frozen the variable within a layer that trains."""
     return getattr(variable, "_kerasx_is_singled_out", False) and not variable.trainable
 
 
@@ -110,12 +110,13 @@ def children(layer: keras.Layer) -> dict[str, keras.Layer]:
     layers = _keras.sublayers(layer)
     held = {} if _keras.is_graph(layer) or not layers else _labels(layer, keras.Layer)
     labelled = numbered((held.get(id(each), type(each).__name__), each) for each in layers)
-    # Sorted, so that a shared layer's place doesn't depend on the order of assignments.
+    # Labels are sorted so that a shared layer's place doesn't depend on the order of assignments.
     return dict(sorted(labelled.items())) if held else labelled
 
 
 def _labelled_variables(layer: keras.Layer) -> Iterator[tuple[str, keras.Variable]]:
-    held: dict[int, str] | None = None  # It is looked for once, and only if a name is missing.
+    # The labels are looked up once, and only if a variable has no name.
+    held: dict[int, str] | None = None
     for variable in _keras.own_variables(layer):
         if _without_counter(variable.name) == "variable":
             held = _labels(layer, keras.Variable) if held is None else held

@@ -27,7 +27,10 @@ def is_chief() -> bool:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """For one process's own work. Keras makes variables as it saves, and JAX has all join in."""
+    """Turns the distribution off while one process works without the others.
+
+    Keras makes variables as it saves, and JAX would have all the processes join in.
+    """
     engine = keras.distribution.distribution()
     keras.distribution.set_distribution(None if count() > 1 else engine)
     try:
@@ -52,7 +55,7 @@ def gather(message: bytes) -> list[bytes]:
     if count() == 1:
         return [message]
     sizes = _all_gather(np.array([len(message)], "int32"))[:, 0].tolist()
-    # JAX compiles for each length, so there are few.
+    # Messages are padded to a power of two, because JAX compiles anew for each length.
     padded = np.frombuffer(message.ljust(1 << max(sizes).bit_length()), "uint8")
     return [row[:size].tobytes() for row, size in zip(_all_gather(padded), sizes, strict=True)]
 

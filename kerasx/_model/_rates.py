@@ -14,7 +14,7 @@ _FOLLOWS = "_kerasx_keeps_rates"
 
 
 def apply(model: keras.Model) -> None:
-    """The optimizers of later calls of `compile` heed them too."""
+    """Makes the model's optimizers use the rate factors, also after a later `compile`."""
     if not _has_factors(model):
         return
     for optimizer in _places.optimizer_places(_places.layer_places(model)).values():

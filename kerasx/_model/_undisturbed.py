@@ -1,4 +1,4 @@
-"""Lets a model run without a trace in its training."""
+"""Lets a model be called or evaluated without affecting its training."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,8 @@ def undisturbed(model: keras.Model) -> Iterator[None]:
     generators = _generators.capture()
     try:
         yield
-        model.reset_metrics()  # For those that the evaluation has built.
+        # The evaluation may have built new metrics, which have no values to put back.
+        model.reset_metrics()
     finally:
         for variable, value in zip(changeable, values, strict=True):
             variable.assign(value)
@@ -29,7 +30,10 @@ def undisturbed(model: keras.Model) -> Iterator[None]:
 
 
 def _running_state(layer: keras.Layer) -> list[keras.Variable]:
-    """Statistics, seeds and the like. Frozen and quantized weights are large, and don't change."""
+    """Returns the variables that a call may change, such as statistics and seeds.
+
+    Frozen and quantized weights are left out, because they are large and don't change.
+    """
     weights = set(map(id, _keras.own_trainable_weights(layer)))
     quantized = ("int8", "uint8") if layer.quantization_mode else ()
     others = (each for each in _keras.own_variables(layer) if id(each) not in weights)

@@ -31,7 +31,7 @@ def paired(y_true: Any, y_pred: Any, may_broadcast: bool = False) -> tuple[Any, 
 
 
 def ratio(numerator: Any, denominator: Any) -> Any:
-    """Zero where the denominator is, with a finite gradient there on every backend."""
+    """Divides, giving zero and a finite gradient on every backend where the denominator is zero."""
     is_zero = denominator == 0
     return ops.where(is_zero, 0, numerator / ops.where(is_zero, 1, denominator))
 

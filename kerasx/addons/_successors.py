@@ -13,7 +13,7 @@ _DECAY = (
     "addons' value by that"
 )
 
-# By module, each name's successor with the way in which that differs.
+# This table gives, for each module, each name's successor and how the successor differs.
 SUCCESSORS = {
     "": {
         "image": "`keras.ops.image` and Keras's augmentation layers, whose arguments differ: "
@@ -66,7 +66,7 @@ SUCCESSORS = {
     ),
 }
 
-# By module, the names that have no successor.
+# This table gives, for each module, the names that have no successor.
 ENDED = {
     "": "options rnn seq2seq types",
     "activations": "lisht rrelu snake",

@@ -34,7 +34,7 @@ class TimeStopping(keras.callbacks.Callback):
         verbose: 1 to announce the stop.
     """
 
-    is_budget = True  # A run that it stops counts as paused, and not as finished.
+    is_budget = True  # A run that this callback stops counts as paused, and not as finished.
 
     def __init__(self, seconds: float = 86400, verbose: int = 0) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class AverageModelCheckpoint(ModelCheckpoint):
         super()._prepare()
 
     def _may_write_late(self) -> bool:
-        return False  # The state's copy of the weights is not the averaged one.
+        return False  # A late write would use the state's weights, which are not averaged.
 
     def _save_model(self, epoch: int, batch: int | None, logs: Logs | None) -> None:
         _keras.sync_state(self.model)

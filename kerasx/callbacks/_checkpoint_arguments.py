@@ -53,7 +53,7 @@ def check_track(track: Any, checkpoint: type) -> list[Any]:
 
 
 def check_metadata(metadata: Any) -> Any:
-    """Returns it as it will come back from the disk, so that the two compare equal."""
+    """Returns the metadata as it will come back from the disk, so that the two compare equal."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray):

@@ -17,7 +17,7 @@ from kerasx.data._feed import Feed
 
 class DataResumer:
     def __init__(self, fit: Fit, snapshot: Snapshot, state: dict[str, Any], is_used: bool) -> None:
-        """The data `is_used` if this process has read on from where the saved `fit` began."""
+        """`is_used` says whether this process has read on from where the saved `fit` began."""
         assert snapshot.trail
         self._fit, self._snapshot, self._trail = fit, snapshot, snapshot.trail
         self._state, self._is_used = state, is_used
@@ -29,7 +29,7 @@ class DataResumer:
         return self._replay.drawn if self._replay else set()
 
     def in_brief(self, saved: dict[str, Any] | None) -> dict[str, Any] | None:
-        """What of a finished leg's place the later legs depend on."""
+        """Returns the part of a finished `fit`'s data position that later fits depend on."""
         if saved is None:
             return None
         lasting = {each["index"] for each in saved["loops"] if each["remembers"]}
@@ -39,7 +39,7 @@ class DataResumer:
         return {**saved, "marks": marks, "loops": [{**n, "objects": None} for n in saved["loops"]]}
 
     def restore(self, saved: dict[str, Any] | None, goes_on: bool) -> list[str]:
-        """For data in Keras's own adapters. Returns what is not restored."""
+        """Restores the position of data in Keras's own adapters. Returns what is not restored."""
         data, clock = self._trail.data.get(TRAINING), self._fit.clock
         if saved is None:
             if not goes_on or not data:
@@ -69,7 +69,7 @@ class DataResumer:
         return replay.problems
 
     def restore_feeds(self, restored: Sequence[Any]) -> list[str]:
-        """The feeds among `restored` have their states. Returns what is not restored."""
+        """Makes the `restored` feeds go on from their states. Returns what is not restored."""
         source, clock = self._fit.source, self._fit.clock
         for feed in (each for each in restored if isinstance(each, Feed) and each is not source):
             feed.start_at_whole_pass()
@@ -82,7 +82,7 @@ class DataResumer:
         return []
 
     def reenter(self) -> None:
-        """An epoch's second `on_epoch_begin` may have changed the data again."""
+        """Restores the data's objects again, which a repeated `on_epoch_begin` may have changed."""
         if self._replay:
             self._replay.set_objects()
 

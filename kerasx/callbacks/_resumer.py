@@ -131,7 +131,7 @@ class Resumer:
         elif start.has_later_phases:
             _keras.print_message(f"Passing phase {start.phase + 1}, which has left no state.")
         elif fit.running and not (start.phase or self._is_trial or self._initial_epoch):
-            self._clock.step = 0  # A new folder is a new run.
+            self._clock.step = 0  # The clock's step is reset because a new folder is a new run.
 
     def _resume(self, state: State, forces_rate: bool) -> None:
         fit, snapshot, saved = self._fit, self._snapshot, self._saved
@@ -143,7 +143,7 @@ class Resumer:
         )
         self._clock.move_to(state.clock)
         self._restore_history(state)
-        # As in Keras, a later `fit` starts its callbacks and its data anew.
+        # A later `fit` starts its callbacks and its data anew, as it does in Keras.
         self._items = list(snapshot.tracked.items.values())
         if self._leg.is_new:
             feeds = [each for each in self._items if isinstance(each, Feed) and state.clock.batch]
@@ -240,7 +240,7 @@ class Resumer:
         return missing + (data.restore_feeds(self._items) if goes_on else [])
 
     def _is_in_order(self) -> bool:
-        """Whether the last `fit` has left the data where this one first found it."""
+        """Whether the last `fit` has left the data where this `fit` found it originally."""
         assert self._last
         is_later = self._visit.phase > self._last.phase or self._visit.goes_on_from(self._last)
         return self._last.has_returned and is_later and not self._leg.is_new
@@ -252,7 +252,7 @@ class Resumer:
 
     def _warn_if_nothing_is_trained(self, is_stopped: bool) -> None:
         start, clock, epochs = self._start, self._clock, self._fit.epochs
-        # A restarted script or trial passes through its finished fits, and that is no news.
+        # A restarted script or trial passes through its finished fits, which needs no warning.
         is_last = not (self._is_trial or start.is_followed or start.has_later_phases)
         is_raised = epochs > (self._saved.get("epochs") or epochs) and not self._leg.is_passed
         if start.has_later_phases and is_raised:

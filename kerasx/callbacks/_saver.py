@@ -31,7 +31,7 @@ class Saver(Hooks):
         self._fit, self._is_trial = fit, is_trial
         self._run = Run(self.destinations, fit.model)
         self._signals = HeldSignals()
-        self._signal = 0  # The one that all the processes know of.
+        self._signal = 0  # This is the signal that all the processes have agreed on.
         self._has_begun_step = self._has_saved = self._is_stopped = False
 
     @property
@@ -67,7 +67,8 @@ class Saver(Hooks):
     def _batch_begin(self) -> None:
         if not self._has_begun_step and self._fit.running:
             self._has_begun_step = True
-            # Until now there was nothing to save, and perhaps a long replay.
+            # Signals are held only from here on: before, there is nothing to save, and a replay may
+            # take long.
             self._signals.install()
 
     def _after_batch(self) -> None:
@@ -120,7 +121,10 @@ class Saver(Hooks):
         vars(self).clear()
 
     def _agree(self, are_times_up: Sequence[bool] = ()) -> None:
-        """Signals and timers are each process's own, but all must save and stop at one step."""
+        """Agrees with the other processes on whether to stop, and on which saves are due.
+
+        Signals and timers are each process's own, but all must save and stop at one step.
+        """
         self._signal, *are_due = _processes.largest([self._signals.received or 0, *are_times_up])
         for destination, is_due in zip(self.destinations, are_due, strict=False):
             destination.is_due |= bool(is_due)
@@ -134,7 +138,7 @@ class Saver(Hooks):
     def _ending(self) -> str | None:
         """How the `fit` ends, if it does with the state at hand. A paused run is meant to go on."""
         fit = self._fit
-        # A budget is no reason of the training's own, as a callback's `stop_training` is.
+        # A stop by a budget only pauses the run, while any other callback's stop finishes it.
         has_reason = fit.watch.stopper and not getattr(fit.watch.stopper, "is_budget", False)
         if not fit.clock.batch and (fit.clock.epoch >= fit.epochs or has_reason):
             return "finished"
@@ -153,7 +157,8 @@ class Saver(Hooks):
         if not self._signal:
             return
         fit, signals, number = self._fit, self._signals, self._signal
-        signals.received_at = signals.received_at or time.monotonic()  # Another process got it.
+        # The time is unset if only another process got the signal.
+        signals.received_at = signals.received_at or time.monotonic()
         self._run.wait()
         self._run.storage.wait(self._signalled_at)
         _processes.wait_for_all()

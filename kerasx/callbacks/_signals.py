@@ -18,7 +18,7 @@ class HeldSignals:
         self.received_at: float | None = None
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
-        if HeldSignals._installed:  # Those of a `fit` that raised.
+        if HeldSignals._installed:  # A `fit` that raised has left its handlers installed.
             HeldSignals._installed.uninstall()
 
     def install(self) -> None:
@@ -41,17 +41,18 @@ class HeldSignals:
         """Ends the process as the signal would have. `fit` must not return as if it were done."""
         self.received = None
         signal.raise_signal(number)
-        # The program's own handler has run, and has returned.
+        # This line is reached only if the program's own handler has run and returned.
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
         self.uninstall()
         if os.getpid() != self._process:
-            # A forked data worker. Ctrl-C reaches it too, but the batch may still need it.
+            # This process is a forked data worker. It ignores Ctrl-C, as the batch may still need
+            # it.
             if number == signal.SIGTERM:
                 signal.raise_signal(number)
             return
         self.received, self.received_at = number, time.monotonic()
         name = signal.Signals(number).name
-        # Not `print`, which may be the very call that the signal has interrupted.
+        # `print` is avoided because it may be the very call that the signal has interrupted.
         os.write(2, f"\n{name}: stopping after a checkpoint. Send it again to stop now.\n".encode())

@@ -65,14 +65,14 @@ class EvaluateEvery(FitCallback):
         self.data = data
         self._check_data()
         self.results: list[Result] = []
-        # The results as JSON, a line each, so that a save needn't encode them all again.
+        # The results are also kept as lines of JSON, so that a save needn't encode them all again.
         self._lines = bytearray()
 
     def state_dict(self) -> dict[str, Any]:
         return {"lines": bytes(self._lines)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "results" in state:  # As 0.1.0 saved them.
+        if "results" in state:  # kerasx 0.1.0 saved the results as a list.
             results = state["results"]
         else:
             results = _codec.decode(list(map(json.loads, state["lines"].splitlines())))
@@ -123,13 +123,14 @@ class EvaluateEvery(FitCallback):
     def _summarize(self, logs: Logs) -> None:
         clock = self._fit.clock
         if self.results and self.results[-1][0] > clock.step - clock.batch:
-            logs.update({**self.results[-1][1], **logs})  # Those of `validation_data` are newer.
+            # The logs of `validation_data` win, because they are newer.
+            logs.update({**self.results[-1][1], **logs})
 
     def _evaluate(self) -> dict[str, float]:
         fit = self._fit
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self.data)
         if isinstance(x, Feed):
-            x.go_to(0)  # The same batches each time, after a restart too.
+            x.go_to(0)  # Each evaluation must see the same batches, after a restart too.
         relay = _ToBoards(fit.find(TensorBoard), "" if self.prefix == "val_" else self.prefix)
         with undisturbed(fit.model):
             logs = fit.model.evaluate(
@@ -158,7 +159,7 @@ class EvaluateEvery(FitCallback):
 
 
 class _ToBoards(keras.callbacks.Callback):
-    """Tells the boards of an evaluation, and of the prefix for its tags."""
+    """Tells the TensorBoard callbacks of an evaluation, and of the prefix for its tags."""
 
     def __init__(self, boards: list[TensorBoard], prefix: str) -> None:
         super().__init__()

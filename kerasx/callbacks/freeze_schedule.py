@@ -52,7 +52,7 @@ class FreezeSchedule(FitCallback):
         self.stages = dict(sorted(checked.items()))
         self.batch_norm, self.verbose = batch_norm, verbose
         self.exclude = _patterns.as_list("exclude", exclude)
-        self._stage = -1  # The epoch of the last one entered.
+        self._stage = -1  # This is the epoch at which the current stage began.
 
     def state_dict(self) -> dict[str, Any]:
         return {"stage": self._stage, "patterns": self._texts(self._stage)}
@@ -73,12 +73,13 @@ class FreezeSchedule(FitCallback):
         self._match(_patterns.layer_paths(self._fit.model))
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        # Several, if `fit` starts late: which batch normalization is frozen depends on them all.
+        # Several stages are due if `fit` starts late. All are applied, because together they decide
+        # which batch normalization is frozen.
         due = [start for start in self.stages if self._stage < start <= epoch]
         if not due:
             return
         model = self._fit.model
-        # Matched again, for the layers that building has added since.
+        # The patterns are matched again, because building may have added layers.
         layers, before = _patterns.layer_paths(model), _changes.flags(model)
         frozen, excluded = self._match(layers)
         named = Match.union(frozen.values())

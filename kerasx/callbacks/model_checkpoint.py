@@ -132,7 +132,7 @@ class ModelCheckpoint(FitCallback):
         self.save_best_only = save_best_only
         self.save_weights_only = save_weights_only
         if mode not in ("auto", "min", "max"):
-            # Keras only warns, too.
+            # An unknown mode gets only a warning, as it does in Keras.
             warn(
                 f'ModelCheckpoint mode {mode!r} is unknown, so "auto" is used. `mode` must be '
                 '"auto", "min" or "max".'
@@ -167,8 +167,9 @@ class ModelCheckpoint(FitCallback):
         self.force_learning_rate = bool(force_learning_rate)
         self._destination: Destination | None = None
         self._is_save_point = False
-        self._current_epoch: int | None = None  # It is None outside the epochs of a `fit`.
-        self._models: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # It has started on these.
+        self._current_epoch: int | None = None  # The epoch is None outside the epochs of a `fit`.
+        # These are the models on which this callback has started a `fit`.
+        self._models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
     @property
     def best(self) -> float | None:
@@ -178,7 +179,7 @@ class ModelCheckpoint(FitCallback):
     @best.setter
     def best(self, value: float | None) -> None:
         if self._current_epoch is not None and _as_float(value) not in (None, inf, -inf):
-            self._place.note_best(_as_float(value))  # A subclass has judged for itself.
+            self._place.note_best(_as_float(value))  # A subclass has decided on a new best itself.
             return
         self.initial_value_threshold = value
         if self._destination:
@@ -230,7 +231,8 @@ class ModelCheckpoint(FitCallback):
         if trial is None and self.resume is True:
             _refuse_stock_tuner(fit.callbacks, self.filepath)
         elif trial and trial.is_first_start and trial is not self:
-            _start.erase(destination)  # What lies outside the project outlasts its `overwrite`.
+            # The tuner's `overwrite` doesn't delete what lies outside its project.
+            _start.erase(destination)
         if not fit.find(Saver):
             fit.join(Saver(fit, is_trial=trial is not None))
             if not fit.running:
@@ -255,13 +257,14 @@ class ModelCheckpoint(FitCallback):
         return Schedule(int(self.save_freq), None, self.every_seconds)
 
     def _first_best(self) -> float | None:
-        """As in Keras, a callback that serves again still has its best to beat."""
+        """Returns the best value to begin with. As in Keras, a reused callback keeps its best."""
         is_afresh = self.resume is not True and self._fit.model not in self._models
         return _as_float(self.initial_value_threshold if is_afresh else self.best)
 
     def _ready(self) -> None:
         self._models.add(self._fit.model)
-        if needs_gate(self) and (place := self._destination):  # A subclass may read these.
+        # A subclass may read its Keras files.
+        if needs_gate(self) and (place := self._destination):
             files = filter(None, [place.record.best_file, *place.record.files[-1:]])
             place.filepath.storage.fetch(*(place.filepath.root / file for file in files))
 
@@ -304,7 +307,7 @@ class ModelCheckpoint(FitCallback):
         if self._place.schedule.is_save_epoch(epoch + 1):
             self._save_model(epoch=epoch, batch=None, logs=logs or {})
 
-    # The next five have the names and arguments of Keras's, which many subclasses call or replace.
+    # The next five methods keep Keras's signatures, as many subclasses call or replace them.
 
     def _should_save_on_batch(self, batch: int) -> bool:
         return self._is_save_point
@@ -373,7 +376,7 @@ class ModelCheckpoint(FitCallback):
         return self._destination
 
     def _filepath(self) -> Filepath:
-        """A subclass may change `filepath` within a `fit`. The states stay where they began."""
+        """Returns the current `filepath`, which a subclass may change. The states don't move."""
         is_changed = self.filepath != self._first_filepath
         return Filepath(self.filepath, self.storage_options) if is_changed else self._place.filepath
 
@@ -407,7 +410,7 @@ def _as_float(value: float | None) -> float | None:
 
 
 def _refuse_stock_tuner(callbacks: Sequence[Any], filepath: str) -> None:
-    """Under keras-tuner's own tuners, all the trials would resume from one folder."""
+    """Raises under keras-tuner's own tuners, whose trials would all resume from one folder."""
     keras_tuner = sys.modules.get("keras_tuner")
     tuners = (getattr(each, "tuner", None) for each in callbacks)
     if keras_tuner and any(isinstance(each, keras_tuner.Tuner) for each in tuners):

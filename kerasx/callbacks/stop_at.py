@@ -49,7 +49,8 @@ class StopAt(FitCallback):
         self._start = self._start or time.monotonic()
 
     def _ready(self) -> None:
-        # Each process takes a step at least, however long its restore took.
+        # The time limit is ignored at first, so that each process takes at least one step, however
+        # long its restore took.
         self._fit.is_finished |= self._stop(by_time=not self._is_first_fit)
 
     def _after_batch(self) -> None:

@@ -26,7 +26,7 @@ from kerasx.summary._event_files import Moment
 from kerasx.summary._log import TRAIN, VALIDATION, Log
 from kerasx.summary._recorder import Recorder
 
-# The name of each model's last event files, and the step and epochs up to which they go.
+# Each model has here the name of its last event files, and the step and epoch they reach.
 _logged: weakref.WeakKeyDictionary[keras.Model, tuple[str, Moment]] = weakref.WeakKeyDictionary()
 
 
@@ -98,7 +98,8 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         self._log: Log | None = None
         self._is_in_fit = False
         self._state = _new_state()
-        self._attributes: Attributes | None = None  # Those of Keras's class, and of a subclass.
+        # This saves the attributes of Keras's class, and of a subclass.
+        self._attributes: Attributes | None = None
         self._undo_test_step: _keras.Undo | None = None
 
     @property
@@ -119,7 +120,8 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         for name in ("train_function", "test_function"):
-            if function := getattr(model, name, None):  # A model gets them when it is compiled.
+            # A model gets these functions only when it is compiled.
+            if function := getattr(model, name, None):
                 Recorder.of(function, may_be_traced=True)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,7 +135,7 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
 
     @property
     def _boards(self) -> list["TensorBoard"]:
-        """Those of this `fit` or `evaluate`. The first runs the steps for them all."""
+        """The TensorBoard callbacks of this `fit` or `evaluate`. The first runs all steps."""
         listed = self._fit.callbacks if self._is_in_fit else self._relay.members
         return [each for each in listed if isinstance(each, TensorBoard)] or [self]
 
@@ -142,7 +144,8 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
             self._finish()
         self._clock = clock_of(self.model)
         self._is_restored, self._state = False, _new_state()
-        self._evaluated: dict[str, tuple[int, Logs]] = {}  # The last, by prefix.
+        # This has the last evaluation for each prefix.
+        self._evaluated: dict[str, tuple[int, Logs]] = {}
         self._log = Log(self.folders(), self._clock, id(self._relay), is_own_loop)
 
     def native_writer(self, folder: str) -> Any:
@@ -199,7 +202,7 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         return self.log.in_step(self._is_due(clock.step, clock.batch, most))(function)
 
     def _is_due(self, step: int, batch: int, count: int) -> bool:
-        """Whether to log `count` batches that come after the run's `step`, the epoch's `batch`."""
+        """Whether to log the `count` batches after `step` of the run and `batch` of the epoch."""
         if self.update_freq != "epoch":
             return (step + count) // self.update_freq > step // self.update_freq
         length = self._fit.steps
@@ -255,7 +258,7 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
         self._finish()
 
     def _open(self) -> None:
-        """At the first batch, when the clock is sure, and the `fit` has something to train."""
+        """Opens the log at the first batch, when the clock is final and there is work to do."""
         log, model, clock, state = self.log, self._fit.model, self._fit.clock, self._state
         if log.is_open or self._fit.is_finished:
             return

@@ -26,7 +26,7 @@ __all__ = [
     "restore",
 ]
 
-# These need Keras, and reading a run must not import it.
+# These names are imported lazily because they need Keras, and reading a run must not import it.
 _HOMES = {"average": "_average", "restore": "_restore"}
 _HOMES |= dict.fromkeys(("LoadReport", "load_tf_weights"), "_foreign._tf2.loading")
 

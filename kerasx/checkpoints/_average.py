@@ -62,7 +62,7 @@ def average(
     if inputs and not _averaging.can_be_called(model):
         raise ValueError(f"`data` needs a model with `call`. Received: a {type(model).__name__}")
     network, mean = _places.network_of(model), _averaging.Mean()
-    # Each is loaded into the model, so that all that `restore` reads can be averaged.
+    # Each checkpoint is loaded into the model, so that anything `restore` reads can be averaged.
     with _put_back_on_error(network):
         loaded = []
         for each in listed:
@@ -82,7 +82,10 @@ def average(
 
 @contextlib.contextmanager
 def _put_back_on_error(model: keras.Layer) -> Iterator[None]:
-    """The weights wait on the disk, as memory has room only for their mean."""
+    """Restores the model's weights if the code inside raises.
+
+    The weights wait on the disk, as memory has room only for their mean.
+    """
     variables = list(model.variables)
     with tempfile.TemporaryFile() as file:
         for variable in variables:

@@ -41,11 +41,11 @@ class Record:
     best_file: str | None = None
     files: list[str] = dataclasses.field(default_factory=list)
     batches_since_save: int = 0
-    # Whether the state that holds this record was also meant for this destination's store.
+    # This says whether the state that holds the record was also meant for this destination's store.
     was_due: bool = False
-    # The states that the phases before this one ended with, and their best.
+    # These are the last and the best states of the earlier phases.
     earlier_states: list[str] = dataclasses.field(default_factory=list)
-    # The `monitor` that the `fit` began with, if a subclass has set another since.
+    # This is the `monitor` that the `fit` began with, if a subclass has set another since.
     first_monitor: str | None = None
 
     def switch_to(self, monitor: str) -> None:
@@ -54,7 +54,7 @@ class Record:
 
 
 def to_keep(names: list[str], newest: int | None, best: str | None) -> list[str]:
-    """The keep policy. It only answers."""
+    """Returns the names to keep: the `newest` ones and the best. It deletes nothing."""
     if newest is None:
         return names
     return [name for name in names[:-newest] if name == best] + names[-newest:]
@@ -95,7 +95,7 @@ class Destination:
             [*dict.fromkeys([*saved.earlier_states, *ends])],
         )
         own.metadata = saved.metadata if own.metadata is None else own.metadata
-        # As in Keras, a callback that serves again still has its best to beat.
+        # A callback that is used again still has its best to beat, as it does in Keras.
         if own.best is not None and (own.monitor, own.best) == (saved.monitor, saved.best):
             own.mode, own.best_state, own.best_file = saved.mode, saved.best_state, saved.best_file
 
@@ -175,12 +175,12 @@ class Destination:
     def pieces_for_next_state(self) -> Pieces:
         states = readable_states(self.store.states()[-_STATES_SEARCHED:])
         sources = [(each.path, each.content["files"]) for each in states]
-        # A store that keeps one state has no fall-back to keep apart from it.
+        # A store that keeps one state can share pieces, as it has no fall-back state to protect.
         self._pieces.begin(sources, shares=self.max_to_keep == 1)
         return self._pieces
 
     def spare_disk(self) -> None:
-        """In a bucket's mirror, the Keras files would otherwise pile up."""
+        """Frees the disk of old Keras files, which would pile up in a bucket's local mirror."""
         if self.filepath.storage is LOCAL:
             return
         record, root = self.record, self.filepath.root
@@ -226,7 +226,10 @@ class Destination:
                     folder.rmdir()
 
     def _name_of(self, path: Path) -> str | None:
-        """None for a file that a subclass has put elsewhere. That one is never deleted."""
+        """Returns a file's path below the root, or None if a subclass has put it elsewhere.
+
+        A file that is elsewhere is never deleted.
+        """
         root = self.filepath.root
         is_below = path.is_relative_to(root) and ".." not in path.parts[len(root.parts) :]
         return path.relative_to(root).as_posix() if is_below else None
@@ -254,7 +257,7 @@ class Destination:
     def is_better(self, value: float) -> bool:
         if self.record.best is None or np.isnan(value):
             return not np.isnan(value)
-        # In float32, as Keras compares them.
+        # The values are compared in float32, as Keras compares them.
         with np.errstate(over="ignore"):
             new, best = np.float32(value), np.float32(self.record.best)
         return bool(new < best if self.record.mode == "min" else new > best)

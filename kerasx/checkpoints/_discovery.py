@@ -104,7 +104,7 @@ def list_checkpoints(path: PathLike, *, storage_options: Options = None) -> list
 
 
 def find_latest(path: PathLike) -> State | Checkpoint | None:
-    """The newest sound state, or else the newest whole one of Keras or TensorFlow 2."""
+    """The newest sound state, or else the newest whole checkpoint of Keras or TensorFlow 2."""
     stores = _stores(path)
     paths = [Path(path)] if _store.is_state(Path(path)) else _store.states_of_one_run(stores)
     state = next(_store.sound_states(reversed(paths)), None)
@@ -133,7 +133,8 @@ def _best(path: str, monitor: str | None) -> Checkpoint | None:
                 bests[record["monitor"]] = _best_of(store, record)
             break
         else:
-            list(_store.sound_states(store.states_so_far()))  # Raises if all are damaged.
+            # This call raises if all the states are damaged.
+            list(_store.sound_states(store.states_so_far()))
     if not bests:
         return None
     if monitor is None and len(bests) == 1:

@@ -13,7 +13,8 @@ KERAS_SUFFIXES = (".keras", ".h5")
 
 PathLike = str | os.PathLike[str]
 
-# This is all up to the last slash before the first placeholder. A log key may have slashes too.
+# The pattern matches up to the last slash before the first placeholder, because a log key in a
+# placeholder may have slashes too.
 _SHARED_FOLDER = re.compile(r"(?:(?:[^{}]|\{\{|\}\})*/)?")
 
 
@@ -28,7 +29,7 @@ class Filepath:
         self.text = text
         self.has_keras_files = text.endswith(KERAS_SUFFIXES)
         parts = Path(local).parts
-        # The braces of a folder that is there are part of its name.
+        # Braces in the name of an existing folder are not placeholders.
         there = max(count for count in range(len(parts) + 1) if os.path.isdir(Path(*parts[:count])))  # noqa: PTH112
         template = Path(*map(escaped, parts[:there]), *parts[there:]).as_posix()
         try:
@@ -43,7 +44,7 @@ class Filepath:
                 "A `filepath` with placeholders must end in `.keras`, `.weights.h5` or `.h5`; "
                 f"any other is one folder for the whole run. Received: filepath={text!r}"
             )
-        # The deepest folder that all the files share, and their template below it.
+        # The root is the deepest folder that all the files share, and the template is the rest.
         fixed = _SHARED_FOLDER.match(template) if self.has_keras_files else None
         end = fixed.end() if fixed else len(template)
         self.root = Path(template[:end].format()).absolute()
@@ -51,7 +52,7 @@ class Filepath:
         self.storage = storage_of(self.root)
 
     def refresh(self) -> None:
-        """Makes the names of its files and states those that last."""
+        """Updates the local listing of the Keras files and states from their storage."""
         if self.has_keras_files:
             self.storage.refresh(self.root, self._depth)
         self.storage.refresh(self.store_folder)
@@ -64,7 +65,7 @@ class Filepath:
     def store_folder(self) -> Path:
         if not self.has_keras_files:
             return self.root
-        # Without the format specs, so that `{epoch:03d}` can become `{epoch:04d}` within a run.
+        # The name omits the format specs, so `{epoch:03d}` can become `{epoch:04d}` within a run.
         name = "".join(literal + (field or "") for literal, field, _, _ in _parse(self._template))
         return self.root / f"{name.replace('/', '-')}.state"
 
@@ -98,7 +99,7 @@ class Filepath:
 
 
 def escaped(path: PathLike) -> str:
-    """A path whose braces are no placeholders."""
+    """Returns the path with its braces doubled, so that they aren't taken for placeholders."""
     return os.fspath(path).replace("{", "{{").replace("}", "}}")
 
 
@@ -119,7 +120,10 @@ class _Formatter(string.Formatter):
 
 
 def _look_up(field: str, values: dict[str, Any]) -> Any:
-    """A log key may have dots and brackets, which `str.format` would take for a look inside."""
+    """Returns a placeholder's value, or `_MISSING`.
+
+    A log key may have dots and brackets, which `str.format` would take for attributes and items.
+    """
     if field in values:
         return values[field]
     try:

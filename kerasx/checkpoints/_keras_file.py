@@ -14,7 +14,7 @@ from kerasx.checkpoints._state import _model_state, _sharded
 from kerasx.checkpoints._storage import _commit
 from kerasx.checkpoints._storage._codec import Arrays
 
-# Keras writes a smaller model so quickly that it is left to do so.
+# Keras writes a model below this size so quickly that a late write isn't worth it.
 _LARGE_MODEL = 8 << 20
 
 
@@ -35,7 +35,7 @@ class LateWriter:
         variables = [each for each in held.values() if isinstance(each, keras.Variable)]
         if sum(map(_arrays.size_of, variables)) <= _LARGE_MODEL:
             return None
-        # Keras's walk through the model takes longer than the copy, so its result serves again.
+        # The parts are reused because Keras's walk through the model takes longer than the copy.
         is_same = list(map(id, variables)) == list(map(id, self._variables))
         if not (self._parts and self._parts.has_only_variables and weights_only and is_same):
             self._parts = _keras.SavedModelParts(model, _optimizers_of(model), weights_only)
@@ -61,7 +61,10 @@ def write(model: keras.Model, path: Path, weights_only: bool) -> None:
 
 
 def _is_saved_in_parts(model: keras.Model, path: Path, weights_only: bool) -> bool:
-    """Only Keras writes its legacy format, and only a subclass knows its own way of saving."""
+    """Returns whether kerasx can write the Keras file itself.
+
+    Only Keras writes its legacy format, and only a subclass knows its own way of saving.
+    """
     method = "save_weights" if weights_only else "save"
     is_stock = getattr(getattr(model, method), "__func__", None) is getattr(keras.Model, method)
     return is_stock and model.built and (weights_only or path.suffix == ".keras")
@@ -75,7 +78,7 @@ def _optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
 
 
 def _add_weights(model: keras.Model, path: Path) -> None:
-    """Under this name Keras writes a legacy model, which only `load_model` could read.
+    """Adds the weights' layout to a legacy model file, which only `load_model` could read.
 
     The two layouts have no group in common, so one file can serve `load_weights` as well.
     """

@@ -32,7 +32,7 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, model: keras.Model, data: int) -> "Signature":
-        """The model counts with its shapes, frozen set, layers' settings, optimizer and loss."""
+        """Fingerprints a model by its shapes, frozen set, layers' settings, optimizer and loss."""
         layers = _places.layer_places(model)
         variables = _places.variable_places(layers).items()
         parts: list[Any] = [(place, tuple(v.shape), v.trainable) for place, v in variables]
@@ -74,7 +74,7 @@ class Visit:
     end_step: int | None = None
     has_returned: bool = False
     was_cut_short: bool = False
-    is_behind: bool = False  # Whether a run of format 1 or 2 is past this `fit`.
+    is_behind: bool = False  # This says whether a run of format 1 or 2 is past this `fit`.
 
     @classmethod
     def of(
@@ -99,17 +99,17 @@ class Visit:
         return self.has_model_of(last) and self.compilation() is last.compilation() and is_same_data
 
     def asks_for_more_than(self, last: "Visit") -> bool:
-        """Whether it is the last `fit` on a new model, with a limit lifted: a cell run again."""
+        """Whether this is the last `fit` on a new model with a limit lifted, as in a rerun cell."""
         is_lifted = self.epochs > last.epochs or (last.was_cut_short and self.limits != last.limits)
         return is_lifted and self.signature == last.signature and self.is_untrained
 
 
-# For a run in a store, the last `fit` of each phase that this process has had, in their order.
+# For each run and store, this lists in order the process's last `fit` of each phase.
 _visits: dict[tuple[str, Path], list[Visit]] = {}
 
 
 def visits_to(run: str, folders: Iterable[Path]) -> list[Visit]:
-    """The list that all the stores of the run share."""
+    """Returns this process's list of visits, which all the stores of the run share."""
     keys = [(run, folder.resolve()) for folder in folders]
     visits = next((_visits[key] for key in keys if key in _visits), [])
     _visits.update(dict.fromkeys(keys, visits))
@@ -123,7 +123,7 @@ def place(
     if earlier and (last := earlier[-1]):
         if visit.goes_on_from(last) or last.is_behind:
             visit.phase, visit.next_leg = last.phase, last.next_leg
-            # A phase goes by how it began, whatever the script has set since.
+            # A phase is identified by the model that it began with, whatever the script set since.
             visit.signature = visit.signature._replace(model=last.signature.model)
             return
         if again := _tried_again(visit, earlier):
@@ -136,7 +136,7 @@ def place(
 
 
 class Leg(NamedTuple):
-    """Which `fit` of its phase one is.
+    """The place of one `fit` among the fits of its phase.
 
     Attributes:
         is_new: Whether it comes after all the saved legs.
@@ -151,7 +151,10 @@ class Leg(NamedTuple):
 
 
 def leg_of(visit: Visit, ended: Sequence[float], clock: Clock) -> Leg:
-    """`ended` has the `epochs` of the legs before the one in which the state at `clock` is."""
+    """Returns which `fit` of its phase the visit is.
+
+    `ended` has the `epochs` of the legs before the one in which the state at `clock` is.
+    """
     number = min(visit.next_leg, len(ended) + 1)
     while number < len(ended) and visit.epochs > ended[number]:
         number += 1
@@ -165,7 +168,10 @@ def leg_of(visit: Visit, ended: Sequence[float], clock: Clock) -> Leg:
 
 
 def _tried_again(visit: Visit, earlier: Sequence[Visit]) -> Visit | None:
-    """In a notebook, an interrupted cell is run again, or one with a lifted limit."""
+    """Returns the earlier visit that this one repeats, if any.
+
+    In a notebook, a cell is run again after an interrupt, or with a limit lifted.
+    """
     last = earlier[-1]
     if last.has_returned:
         return last if visit.asks_for_more_than(last) else None
@@ -174,7 +180,10 @@ def _tried_again(visit: Visit, earlier: Sequence[Visit]) -> Visit | None:
 
 
 def _weak(value: object) -> Callable[[], Any]:
-    """Arrays count by their values, which the script may change in place."""
+    """Returns a weak reference to a data object, or a function that returns None.
+
+    Arrays get no reference: they count by their values, which the script may change in place.
+    """
     is_object = not (
         value is None or hasattr(value, "shape") or isinstance(value, list | tuple | dict)
     )

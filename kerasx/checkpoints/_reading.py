@@ -23,7 +23,7 @@ _ATTEMPTS = 10
 def read(
     reader: Callable[[str], T], path: PathLike, storage_options: Options, may_be_file: bool = False
 ) -> T:
-    """Gives `reader` a local path, and again if a running job prunes what it is reading."""
+    """Calls `reader` with a local path, and again if a running job prunes what it is reading."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"`path` must be a path. Received: path={path!r}")
     Writer.settle()

@@ -29,7 +29,10 @@ from kerasx.checkpoints._storage._writer import Writer
 
 
 class Run:
-    """Every state holds the records of all the destinations, so any one store can resume them."""
+    """Saves a run to all its destinations.
+
+    Every state holds the records of all the destinations, so any one store can resume them.
+    """
 
     def __init__(self, destinations: Sequence[Destination], model: keras.Model) -> None:
         self.destinations, self._model = destinations, model
@@ -63,7 +66,7 @@ class Run:
         self._lock(each for each in self.destinations if each.store.exists())
 
     def read_records(self, start: Start, state: State | None) -> None:
-        """Each destination goes on from its own newest record, if `state` has none for it."""
+        """Gives each destination its record from `state`, or else its own newest record."""
         records = _records(state) if state else {}
         for each in self.destinations:
             if record := records.get(each.store.folder.resolve()):
@@ -74,7 +77,7 @@ class Run:
                 each.adopt(record) if is_own_phase else each.follow(record, path.name)
 
     def claim_folders(self, start: Start, state: State | None) -> None:
-        """The first change on disk, made when all checks have passed."""
+        """Takes the folders for this run. It is the first change on disk, after all the checks."""
         if _processes.is_chief():
             self._clear_folders(start, state)
             for each in self.destinations:
@@ -110,7 +113,7 @@ class Run:
 
     @staticmethod
     def _set_keras_files_back(destination: Destination, start: Start, state: State | None) -> None:
-        """Makes them those of the phase at hand, and keeps those that this displaces."""
+        """Puts back the Keras files of the current phase, and keeps those that they displace."""
         if not (destination.filepath.has_keras_files and (newest := _newest_record(destination))):
             return
         kept, (path, record) = destination.kept_files, newest
@@ -122,7 +125,7 @@ class Run:
             kept.release(path.name)
 
     def keep_keras_files(self, name: str, stopped_at: Callable[[], float | None]) -> None:
-        """For a state after which Keras's files may be written for a part of an epoch."""
+        """Keeps a state's Keras files, as files for part of an epoch may be written later."""
         self.wait()
         for each in self.destinations if _processes.is_chief() else ():
             if each.filepath.has_keras_files:
@@ -179,7 +182,7 @@ class Run:
         return True
 
     def _copy(self, model: dict[str, Any], arrays: Arrays) -> tuple[Arrays, dict[str, str]]:
-        """Also returns the digests of what later states are likely to have too."""
+        """Copies the arrays. Returns the copies, and digests of those likely to stay unchanged."""
         trained, frozen = _model_state.trained_and_frozen(model, arrays)
         others = {key for key in arrays.keys() - trained if not key.endswith(_codec.GROWS)}
         self._copies.take(arrays, steady=others)
@@ -190,7 +193,7 @@ class Run:
         return self._copies.arrays, {k: d for k, d in digests.items() if k in large or d in known}
 
     def start_keras_files(self) -> None:
-        """For those that no state has started. It must come before the variables change."""
+        """Starts to write the Keras files that no state has started, before variables change."""
         if any(each.unwritten_file for each in self.destinations):
             self._await_writer()
             arrays: Arrays = {}
@@ -240,7 +243,7 @@ class Run:
             )
 
     def close(self, stopped_at: float) -> None:
-        """After an error, too, what has been saved gets its time to reach a bucket."""
+        """Releases the folders. Even after an error, what is saved gets time to reach a bucket."""
         Writer.settle()
         while self._locks:
             self._locks.popitem()[1].release()

@@ -13,7 +13,7 @@ class Schedule:
     last_save: float = dataclasses.field(default_factory=time.monotonic)
 
     def count_batches(self, count: int) -> bool:
-        """Whether this is a save point. Like Keras, it counts from the save before."""
+        """Counts batches since the last save, as Keras does, and returns whether a save is due."""
         if self.every_n_batches is None:
             return False
         self.batches_since_save += count

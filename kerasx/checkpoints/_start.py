@@ -42,7 +42,10 @@ class Start:
     is_followed: bool = False
 
     def fields(self, root: Path) -> dict[str, Any]:
-        """For other processes. The paths are relative, as each has its own mirror of a bucket."""
+        """Returns the fields to send to other processes.
+
+        The paths are relative, because each process has its own mirror of a bucket.
+        """
         fields = dataclasses.asdict(self)
         if self.foreign:
             fields["foreign"]["path"] = os.path.relpath(self.foreign.path, root)
@@ -125,7 +128,7 @@ def _among(
 
 
 def likely_epoch(filepath: Filepath) -> int:
-    """Where `find` will start, unless the run has phases or its newest checkpoint is damaged."""
+    """Returns the epoch at which `find` will start, barring phases or a damaged checkpoint."""
     Writer.settle()
     filepath.refresh()
     if states := _store.Store(filepath.store_folder).states():

@@ -14,14 +14,17 @@ Rows = slice | np.ndarray
 
 
 class Columns:
-    """`arrays` has the structure of a batch, with None for an optional input that is left out."""
+    """The arrays from which batches are gathered.
+
+    `arrays` has the structure of a batch, with None for an optional input that is left out.
+    """
 
     def __init__(self, parts: dict[str, Any]) -> None:
         series: list[np.ndarray] = []
         parts = {name: _converted(name, part, series) for name, part in parts.items()}
         self.rows = _common_length(parts)
         if isinstance(weights := parts.get("sample_weight"), np.ndarray):
-            # As in `fit`, one array of weights counts for every output.
+            # One array of weights counts for every output, as it does in `fit`.
             parts["sample_weight"] = keras.tree.map_structure(lambda _: weights, parts["y"])
         self.arrays = tuple(parts.values())
         self._leaves = keras.tree.flatten(self.arrays)
@@ -34,7 +37,7 @@ class Columns:
         return tuple(parts) if self._is_flat else keras.tree.pack_sequence_as(self.arrays, parts)
 
     def with_columns(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`fit` makes a column of a `Series`. Here that waits until a `transform` has had it."""
+        """Makes a column of each pandas `Series`, as `fit` does, once a `transform` is done."""
         if not any(self._are_series) or len(leaves := keras.tree.flatten(batch)) != len(
             self._leaves
         ):
@@ -66,14 +69,17 @@ class Columns:
 
 
 def to_floatx(array: Any) -> Any:
-    """Keras would cast the whole array, and so read all of a memory map."""
+    """Casts a batch's floats to `floatx`. Keras would cast, and so read, a whole memory map."""
     if isinstance(array, np.ndarray) and array.dtype.kind == "f":
         return array.astype(keras.config.floatx(), copy=False)
     return array
 
 
 def _as_text(array: np.ndarray) -> Any:
-    """Keras can't tell the type of a batch of Python strings."""
+    """Copies a batch, or makes a tensor of its strings on TensorFlow.
+
+    Keras can't tell the type of a batch of Python strings.
+    """
     is_text = isinstance(array.flat[0], str | bytes)
     if is_text and keras.backend.backend() == "tensorflow":
         return keras.ops.convert_to_tensor(array)
@@ -81,7 +87,7 @@ def _as_text(array: np.ndarray) -> Any:
 
 
 def _converted(name: str, part: Any, series: list[np.ndarray]) -> Any:
-    """Adds to `series` the arrays that were a pandas `Series` of numbers."""
+    """Converts a part to arrays. Any that was a pandas `Series` of numbers goes in `series`."""
     if isinstance(part, dict) and part:
         items = {key: _converted(f"{name}[{key!r}]", item, series) for key, item in part.items()}
         # The order of an `OrderedDict` is part of its structure.
@@ -105,7 +111,10 @@ def _converted(name: str, part: Any, series: list[np.ndarray]) -> Any:
 
 
 def _is_left_to_keras(part: Any) -> bool:
-    """Keras refuses a table of file names or categories, which a `transform` may well take."""
+    """Returns whether Keras converts the part, as it does tensors and tables of numbers.
+
+    Keras refuses a table of file names or categories, which a `transform` may well take.
+    """
     if not hasattr(part, "iloc"):
         return keras.ops.is_tensor(part) or hasattr(part, "detach")
     dtypes = part.dtypes if part.ndim == 2 else [part.dtype]

@@ -11,21 +11,24 @@ from kerasx.data.resumable import Resumable
 
 
 class CycleFeed(Resumable):
-    """`first_epoch` is where the run will start, so that no finished cycle is drawn for a look."""
+    """The feed over all the cycles' data.
+
+    `first_epoch` is where the run will start, so that Keras inspects no finished cycle's data.
+    """
 
     def __init__(self, source: CycleSource, first_epoch: int, model: keras.Model) -> None:
         super().__init__(source)
         self.first_pass = first_epoch
         self.go_to(first_epoch)
         inputs = getattr(getattr(model, "network", model), "inputs", None) or []
-        # By rank, the axes in which the model takes any size.
+        # For each rank of input, this lists the axes in which the model takes any size.
         self._open_axes = {
             len(each.shape): [axis for axis, size in enumerate(each.shape) if axis and size is None]
             for each in inputs
         }
 
     def announced_length(self) -> None:
-        """None, as Keras would cut longer epochs to the length of the first."""
+        """Returns None, because Keras would cut longer epochs to the length of the first."""
 
     def identity(self) -> dict[str, Any]:
         passes, batch = self.position
@@ -34,7 +37,7 @@ class CycleFeed(Resumable):
         return {"epochs_per_cycle": self.source.epochs_per_cycle, **of_data}
 
     def contents(self) -> Any:
-        """None, as each cycle has other data."""
+        """Returns None, because each cycle has other data."""
 
     def sample(self, index: int) -> Any:
         if not (index % 2 and _has_fixed_signature()):
@@ -48,14 +51,20 @@ class CycleFeed(Resumable):
             yield batch
 
     def _grown(self, part: Any, first: Any) -> Any:
-        """Keras takes a dimension that its two samples have in common for a fixed one."""
+        """Returns a second sample that differs from the first in each axis that may vary.
+
+        Keras takes a dimension that its two samples have in common for a fixed one.
+        """
         if not isinstance(part, np.ndarray) or not (axes := self._open_axes.get(part.ndim)):
             return part
         shape = [first.shape[axis] + 1 if axis in axes else n for axis, n in enumerate(part.shape)]
         return np.zeros(shape, part.dtype)
 
     def _check_signature(self, batch: Any, cycle: int) -> None:
-        """TensorFlow would cast the cycle's floats to the first cycle's integers."""
+        """Raises unless a batch has the structure and types of the first cycle's batches.
+
+        TensorFlow would cast the cycle's floats to the first cycle's integers.
+        """
         parts, first, second = map(keras.tree.flatten, (batch, self.sample(0), self.sample(1)))
         if len(parts) != len(first) or not all(map(_fits, parts, first, second)):
             raise ValueError(

@@ -26,7 +26,7 @@ class CycleSource(DrawnSource):
         super().__init__(make_data, self._as_source)
         self.epochs_per_cycle, self._steps = epochs_per_cycle, steps_per_epoch
         self._batch_size, self._shuffle = batch_size, shuffle
-        # With `steps_per_epoch`, this is a cycle's passes in a row, and the place that they are at.
+        # With `steps_per_epoch`, these hold a cycle's passes in a row, and the position in them.
         self._chain: Iterator[Any] = iter(())
         self._chained: tuple[Key, int] | None = None
         self._identity: dict[str, Any] = {}
@@ -37,7 +37,8 @@ class CycleSource(DrawnSource):
         return self._steps or self.draw(cycle, seed).length(epoch, self.key)
 
     def read(self, number: int, start: int, seed: Key) -> Iterator[Any]:
-        self.identity(number, seed)  # Later, TensorFlow's thread may be drawing the data anew.
+        # The identity is noted now, as later TensorFlow's thread may be drawing the data anew.
+        self.identity(number, seed)
         cycle, epoch = divmod(number, self.epochs_per_cycle)
         if self._steps is None:
             return self._read_pass(cycle, epoch, start, seed)

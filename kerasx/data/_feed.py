@@ -19,7 +19,7 @@ from kerasx.data._share import Share
 class Feed(keras.utils.PyDataset, Served):
     """Serves passes over some data, in order, whatever `fit`'s own `shuffle` says.
 
-    An epoch is one pass. With `steps_per_epoch`, epochs are cut from an endless run of passes.
+    An epoch is one pass. With `steps_per_epoch`, epochs are cut from an endless series of passes.
     """
 
     def __init__(self, seed: int | None) -> None:
@@ -28,7 +28,8 @@ class Feed(keras.utils.PyDataset, Served):
         # `keras.utils.set_random_seed` seeds Python's generator.
         self.seed = random.getrandbits(32) if seed is None else check_int("seed", seed, minimum=0)
         self.reading: Reading | None = None
-        self.has_other_batches = False  # Whether the last state that was loaded counts others.
+        # This says whether the last loaded state was saved with other batches.
+        self.has_other_batches = False
         self._share = Share()
         self._position = Position()
         self._restored = False
@@ -52,7 +53,7 @@ class Feed(keras.utils.PyDataset, Served):
 
     @abc.abstractmethod
     def contents(self) -> Any:
-        """What it takes its batches from."""
+        """Returns the data that the feed takes its batches from."""
 
     def read_share(self, number: int, start: int) -> Iterator[Any]:
         """This process's rows of the batches of `read_pass`."""
@@ -60,7 +61,9 @@ class Feed(keras.utils.PyDataset, Served):
 
     def take_share(self, share: Share) -> None:
         if share.shares > 1 and share != self._share and not self._seed_was_given:
-            self.seed = int(_processes.gather(b"%d" % self.seed)[0])  # Or the shares would overlap.
+            # All the processes take the first one's seed, because their shares would overlap
+            # otherwise.
+            self.seed = int(_processes.gather(b"%d" % self.seed)[0])
         if _processes.count() > 1 and keras.distribution.distribution() is None:
             warn("Each process gets all the data. Call `fit` inside `kerasx.distribute.scope`.")
         self._share = share
@@ -87,7 +90,8 @@ class Feed(keras.utils.PyDataset, Served):
         ]
         self.has_other_batches = bool(changes)
         if changes:
-            self._position = Position(state["passes"])  # The saved batch counts other rows.
+            # The pass starts again because the saved batch number means other rows now.
+            self._position = Position(state["passes"])
             again = " The pass that was under way starts again." if state["batch"] else ""
             warn(f"The data's batches are not the saved run's: {', '.join(changes)}.{again}")
 
@@ -129,13 +133,14 @@ class Feed(keras.utils.PyDataset, Served):
         if batch and (not self._restored or batch == self.pass_length(passes)):
             self._position = self._position.next_pass()
         self.reading = reading = Reading(self, self._position, one_pass)
-        reading.read_ahead(1)  # A replay, or an error, is best had on the main thread.
+        # One batch is read now, so that a replay or an error happens on the main thread.
+        reading.read_ahead(1)
         return reading
 
     def sample_share(self, index: int) -> Any:
         return self._share.of_batch(self.sample(index))
 
-    # The side of the `fit`
+    # Methods that kerasx's `Fit` calls
 
     def epoch_length(self) -> int | None:
         return (
@@ -149,7 +154,7 @@ class Feed(keras.utils.PyDataset, Served):
     def is_pass_over(self) -> bool:
         return bool(self.reading and self.reading.one_pass and not self.reading.available(1))
 
-    # Keras's side
+    # Methods that Keras calls
 
     @property
     def num_batches(self) -> int | None:
@@ -159,7 +164,8 @@ class Feed(keras.utils.PyDataset, Served):
             self.take_share(Share.current())
             self._resumption = (0, False)
             FeedLoop(self, loop)
-        # Keras warns of `shuffle` if there is no length, so only its loop is told so.
+        # Keras warns of `shuffle` if there is no length, so only Keras's loop is told that there is
+        # none.
         length = self.announced_length() or (None if loop else 2)
         # Keras deals the indices out among the processes.
         return length and length * self._share.shares

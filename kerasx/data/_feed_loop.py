@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class FeedLoop:
-    """Keras tells a dataset neither `steps_per_epoch` nor how many batches it has trained on."""
+    """Runs Keras's loop over a feed.
+
+    Keras tells a dataset neither `steps_per_epoch` nor how many batches it has trained on.
+    """
 
     def __init__(self, feed: "Feed", loop: _keras.EpochLoop) -> None:
         self._feed, self._loop = feed, loop

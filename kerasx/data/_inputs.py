@@ -14,14 +14,17 @@ from kerasx.data.batches import Batches
 
 
 class Inputs:
-    """`x` is as in `fit`. Arrays come in one fixed, shuffled order, as they may be sorted."""
+    """The inputs of data that is given like `fit`'s `x`.
+
+    Arrays come in one fixed, shuffled order, because they may be sorted.
+    """
 
     def __init__(self, x: Any, batch_size: int | None, batches: int | None) -> None:
         self._x, self._batch_size, self._batches = x, batch_size or 32, batches
 
     @classmethod
     def checked(cls, data: Any, batch_size: int | None, batches: int | None) -> "Inputs":
-        """For a script's own `data`: inputs, a tuple of inputs and labels, or a dataset."""
+        """Checks a script's own `data`: inputs, a tuple of inputs and labels, or a dataset."""
         x = data[0] if isinstance(data, tuple) and data else data
         for name, value in {"batch_size": batch_size, "batches": batches}.items():
             if value is not None:
@@ -40,7 +43,7 @@ class Inputs:
 
     def _read(self) -> Iterator[Any]:
         x = self._x
-        if isinstance(x, Feed):  # This is the pass that was trained on last.
+        if isinstance(x, Feed):  # A feed gives the pass that was trained on last.
             return x.read_pass(max(x.position.passes - (not x.position.batch), 0), 0)
         if _array_data.is_arrays(x):
             return iter(Batches(x, batch_size=self._batch_size, seed=0))

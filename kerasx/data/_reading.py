@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 class Position(NamedTuple):
     """Where the next batch comes from."""
 
-    passes: int = 0  # Completed passes over the data.
-    batch: int = 0  # Batches taken from the pass under way.
+    passes: int = 0  # This counts the completed passes over the data.
+    batch: int = 0  # This counts the batches taken from the current pass.
 
     def next_pass(self) -> "Position":
         return Position(self.passes + 1)
@@ -31,7 +31,8 @@ class Reading:
 
     def __init__(self, source: Passes, start: Position, one_pass: bool) -> None:
         self.one_pass = one_pass
-        self.has_ended = False  # Keras has ended the epoch that was this one pass.
+        # This says whether Keras has ended the epoch that was this one pass.
+        self.has_ended = False
         self.served = 0
         self.taken = 0
         self._source = source
@@ -57,7 +58,7 @@ class Reading:
             self._read_up_to(self.taken + count)
 
     def available(self, wanted: int) -> int:
-        """How many of the `wanted` batches after those taken there are."""
+        """Returns how many more batches there are after those taken, up to `wanted`."""
         if not self.one_pass:
             return wanted
         if self.length is None and self._count < self.taken + wanted:
@@ -66,7 +67,7 @@ class Reading:
         return max(min(wanted, total - self.taken), 0)
 
     def position(self) -> Position:
-        """After the batches taken, however far Keras has prefetched."""
+        """The position after the batches taken, however far Keras has prefetched."""
         if self.has_ended:
             return self.start.next_pass()
         begun = (mark for mark in reversed(self._pass_starts) if mark[0] < self.taken)
@@ -77,7 +78,8 @@ class Reading:
         return position
 
     def _read_up_to(self, count: int) -> None:
-        # Or a failure that the prefetching thread met would look like the end of the pass.
+        # The prefetching thread's failure is raised again, or it would look like the end of the
+        # pass.
         if self._failure and count > self._count:
             raise self._failure
         try:

@@ -51,7 +51,7 @@ class RowFeed(Feed):
         super().take_share(share)
 
     def _read(self, number: int, start: int, share: Share) -> Iterator[Any]:
-        """A process gathers and transforms only its own rows."""
+        """Yields a pass's batches from `start`, gathering and transforming only this share."""
         own_stream = [share.number + 1] if share.shares > 1 else []
         rows_of = self.plan_pass(np.random.default_rng([self.seed, _ORDER, number]))
         for index in range(start, self.pass_length(number) or 0):

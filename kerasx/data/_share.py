@@ -11,7 +11,7 @@ from kerasx._messages import warn
 class Share(NamedTuple):
     number: int = 0
     shares: int = 1
-    replicas: int = 1  # A whole batch must divide among them.
+    replicas: int = 1  # A whole batch must divide evenly among the replicas.
 
     @classmethod
     def current(cls) -> "Share":

@@ -56,9 +56,9 @@ class Resumable(Feed):
             )
         self.source = source
         self._source = _sources.adapt(source, shuffle, self._trained)
-        self.first_pass = 0  # Where `sample` looks.
+        self.first_pass = 0  # This is the pass that `sample` reads from.
         self._samples: list[Any] = []
-        # Checksums of recent batches, and of the one that a restored state vouches for.
+        # These are the checksums of recent batches, and of the batch that a restored state expects.
         self._checksums: dict[Position, int] = {}
         self._first_checksums: dict[Position, int] = {}
         self._expected: tuple[Position, int] | None = None
@@ -96,7 +96,7 @@ class Resumable(Feed):
     def state_dict(self) -> dict[str, Any]:
         passes, batch = self.position
         if not batch and passes:
-            # Of a finished pass of a stream, only the first batch is cheap to read again.
+            # A stream's finished pass is checked by its first batch, the only one cheap to reread.
             passes -= 1
             batch = (self._source.jumps and self.pass_length(passes)) or 1
         last = Position(passes, batch - 1)
@@ -137,7 +137,7 @@ class Resumable(Feed):
 
 
 def _standardize(batch: Any) -> Any:
-    """NumPy arrays in a tuple, which every backend takes. Ragged and sparse parts stay."""
+    """Returns a batch as NumPy arrays, which every backend takes. Ragged and sparse parts stay."""
     batch = keras.tree.map_structure(_to_numpy, keras.tree.lists_to_tuples(batch))
     return batch if isinstance(batch, tuple | dict) else (batch,)
 
@@ -151,14 +151,15 @@ def _to_numpy(part: Any) -> Any:
     if not is_dense or isinstance(part, np.ndarray):
         return part
     array = np.asarray(part)
-    # As a NumPy array, a tensor of strings loses its type. PyTorch wants to be able to write.
+    # A tensor of strings stays a tensor, as a NumPy array would lose its type. Other arrays are
+    # copied on PyTorch, which wants to be able to write to them.
     if array.dtype == object:
         return part
     return array.copy() if keras.backend.backend() == "torch" else array
 
 
 def _checksum(batch: Any) -> int:
-    """Of evenly spaced values, so that it costs next to nothing."""
+    """Returns a checksum of evenly spaced values of the batch, which costs next to nothing."""
     checksum = 0
     for part in keras.tree.flatten(batch):
         is_torch = hasattr(part, "detach")

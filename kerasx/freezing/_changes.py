@@ -12,7 +12,7 @@ from kerasx._model import _optimizers, _places
 
 @contextlib.contextmanager
 def followed(model: keras.Layer) -> Iterator[None]:
-    """Afterwards, each compiled model with layers of this one trains what is trainable then."""
+    """On exit, makes each compiled model with layers of this one train what is then trainable."""
     before = [(each, flags(each)) for each in trainers_of(model)]
     for each, _ in before:
         # JAX hands values back by their position among the trainable ones, so this comes first.
@@ -51,7 +51,8 @@ def _users_of(model: keras.Layer) -> list[keras.Model]:
 def _follow(model: keras.Model, is_changed: bool) -> None:
     _optimizers.separate_averages(model)
     if isinstance(model, _keras.BuildsItself):
-        is_changed = True  # It finds each optimizer's variables again, as it makes its step.
+        # Such a model finds each optimizer's variables again when it makes its step.
+        is_changed = True
     elif model.optimizer.built:
         is_changed |= _optimizers.build(model, model.optimizer, model.trainable_variables)
     if is_changed:

@@ -14,10 +14,10 @@ from kerasx._model._places import network_of, numbered
 
 Pattern: TypeAlias = str | re.Pattern[str] | keras.Layer | type[keras.Layer] | keras.Variable
 Patterns: TypeAlias = Pattern | Sequence["Patterns"]
-# By path. A shared layer has several.
+# `Layers` maps paths to layers. A shared layer has several paths.
 Layers: TypeAlias = dict[str, keras.Layer]
 
-# A star after a plain character, as in `conv1*`.
+# This matches a star after a plain character, as in `conv1*`.
 _GLOB_STAR = re.compile(r"(?<!\\)([\w/])\*")
 
 
@@ -43,12 +43,12 @@ class Match:
         return set(map(id, self.layers.values()))
 
     def variable_ids(self) -> set[int]:
-        """Those of the layers too."""
+        """Returns the `id`s of the matched variables, and of the matched layers' variables."""
         return set(map(id, [*variables_in(self.layers).values(), *self.variables.values()]))
 
 
 def variables_in(layers: Layers) -> dict[str, keras.Variable]:
-    """Those that were made to be trained."""
+    """Returns, by path, the layers' variables that were made to be trained."""
     own = ((path, _keras.own_trainable_weights(layer)) for path, layer in layers.items())
     return numbered((f"{path}/{each.name}", each) for path, variables in own for each in variables)
 
@@ -147,7 +147,10 @@ def _select(name: str, pattern: Pattern, layers: Layers) -> Match:
 
 
 def _matched_text(pattern: Pattern, path: str, layer: keras.Layer) -> str | None:
-    """It ends where the match does, and begins with the path of the layer's container."""
+    """Returns the text that a pattern matches for a layer, or None.
+
+    The text begins with the path of the layer's container, and ends where the match does.
+    """
     if isinstance(pattern, type):
         return path if isinstance(layer, pattern) else None
     if not isinstance(pattern, str | re.Pattern):
@@ -171,7 +174,7 @@ def _alternatives(pattern: re.Pattern[str]) -> list[re.Pattern[str]]:
 
 
 def _names_variable(pattern: re.Pattern[str], path: str) -> bool:
-    """As its name, that after its layer's name, or its whole path."""
+    """Whether a pattern matches a variable's name, its `layer/name`, or its whole path."""
     parts = path.split("/")
     names = parts[-1], "/".join(parts[-2:]), path
     return any(map(pattern.match, names))

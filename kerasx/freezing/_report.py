@@ -59,7 +59,10 @@ class FreezeReport:
 
 
 def summary_of(start: str, paths: Sequence[str]) -> str:
-    """Many paths are grouped by how they begin, so that no block of a model goes unmentioned."""
+    """Returns `start` and the paths as wrapped text.
+
+    Many paths are grouped by how they begin, so that no block of a model goes unmentioned.
+    """
     names = paths if len(paths) <= _MOST_LISTED else _grouped(paths)
     text = (start + ", ".join(name.replace(" ", "\0") for name in names)).removesuffix(": ")
     style = {"break_long_words": False, "break_on_hyphens": False}
@@ -73,7 +76,8 @@ def _grouped(paths: Sequence[str]) -> list[str]:
         groups = collections.defaultdict(list)
         for path, parts in words.items():
             groups["".join(parts[:depth])].append(path)
-        if 2 * max(map(len, groups.values())) <= len(paths):  # A larger one would hide too much.
+        # A group with over half of the paths would hide too much.
+        if 2 * max(map(len, groups.values())) <= len(paths):
             break
     return [
         each[0] if len(each) == 1 else f"{start}* ({len(each)})" for start, each in groups.items()

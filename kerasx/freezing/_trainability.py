@@ -156,7 +156,10 @@ def set_trainable(model: keras.Model, chosen: Match, spared: Match, trainable: b
 
 
 def _to_set(layer: keras.Layer, trainable: bool) -> list[keras.Variable]:
-    """Unfreezing spares what the script has frozen by hand in a layer that trains."""
+    """Returns the layer's own variables whose flag is to be set.
+
+    Unfreezing spares what the script has frozen by hand in a layer that trains.
+    """
     variables = _keras.own_trainable_weights(layer)
     if not trainable:
         return [each for each in variables if each.trainable]
@@ -166,13 +169,16 @@ def _to_set(layer: keras.Layer, trainable: bool) -> list[keras.Variable]:
 
 
 def _adapted_ids(layer: keras.Layer) -> set[int]:
-    """The base weights of LoRA."""
+    """Returns the `id`s of the layer's base weights if it uses LoRA."""
     variables = _keras.own_trainable_weights(layer) if getattr(layer, "lora_enabled", False) else ()
     return {id(each) for each in variables if each.name in ("kernel", "embeddings")}
 
 
 def _freeze_what_it_builds(layer: keras.Layer) -> None:
-    """Keras passes the flag on to a layer's later variables, but not to its later sublayers."""
+    """Makes a frozen layer freeze the sublayers that it builds later.
+
+    Keras passes the flag on to a layer's later variables, but not to its later sublayers.
+    """
     build = layer.build
 
     @functools.wraps(build)

@@ -10,7 +10,7 @@ import numpy as np
 from kerasx._messages import check_int
 from kerasx.data._labels import classes_of
 
-# Distances held at once.
+# At most this many distances are held at once.
 _CELLS = 1 << 23
 
 
@@ -41,9 +41,10 @@ def retrieval_scores(
     ks, (classes, sizes) = check_ks(k), check_classes(labels)
     points = _centred(embeddings, len(classes))
     relevant = sizes[classes] - 1
-    # By class size, as a chunk ranks as many neighbours as its largest class needs.
+    # Queries are sorted by class size, as a chunk ranks as many neighbours as its largest class
+    # needs.
     queries = np.argsort(relevant, kind="stable")[np.sum(relevant == 0) :]
-    # The product of these sorts as the distance does.
+    # With this extra column, one matrix product sorts the targets as the distance does.
     targets = np.column_stack([points, np.einsum("ij,ij->i", points, points) / 2])
     height = min(max(_CELLS // len(points), 1), len(queries))
     room = np.empty((height, len(points)))
@@ -79,7 +80,7 @@ def check_classes(labels: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _centred(embeddings: Any, rows: int) -> np.ndarray:
-    """In float64 and near the origin, or the products would round small distances away."""
+    """Returns the embeddings in float64 and near the origin, so products keep small distances."""
     is_tensor = keras.ops.is_tensor(embeddings)
     points = keras.ops.convert_to_numpy(embeddings) if is_tensor else np.asarray(embeddings)
     if points.ndim != 2 or len(points) != rows:
@@ -95,7 +96,10 @@ def _centred(embeddings: Any, rows: int) -> np.ndarray:
 
 
 def _nearest(farness: np.ndarray, depth: int) -> np.ndarray:
-    """The nearest columns are in the groups with the smallest minima, so only those are ranked."""
+    """Returns each row's `depth` nearest columns.
+
+    The nearest columns are in the groups with the smallest minima, so only those are ranked.
+    """
     height, width = farness.shape
     if (size := math.isqrt(width // depth) // 2) < 2:
         return _ranked(farness, depth)

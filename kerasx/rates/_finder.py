@@ -22,7 +22,7 @@ from kerasx.data._feed import Feed
 from kerasx.rates._sweep import RateSweep
 
 _DIVERGED = 4  # The smoothed loss has diverged at this many times its lowest.
-_SETTLED = 10  # Before this many steps, that may be the noise of single batches.
+_SETTLED = 10  # Before this many steps, a rise in the loss may be only the noise of single batches.
 # Under loss scaling, a batch that overflows makes no update. This many in a row end the sweep.
 _MOST_OVERFLOWS = 32
 _SET_BY_FIT = ("history", "stop_training", "train_function", "test_function", "predict_function")
@@ -89,7 +89,7 @@ def find_learning_rate(
 
 
 class _Rising(keras.optimizers.schedules.LearningRateSchedule):
-    """It goes by the optimizer's own count, so it rises only with the updates."""
+    """The sweep's schedule. It follows the optimizer's count, so it rises only with updates."""
 
     def __init__(self, optimizer: keras.Optimizer, rates: np.ndarray) -> None:
         self._rates, self._first = rates.astype("float32"), _updates_of(optimizer)
@@ -127,7 +127,7 @@ class _Sweeper(FitCallback):
             _optimizers.retrace(model)
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        self.model.reset_metrics()  # Otherwise the logs have the epoch's mean.
+        self.model.reset_metrics()  # Without a reset, the logs would have the epoch's mean.
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         model, loss, sweep = self.model, float((logs or {})["loss"]), self.sweep
@@ -146,7 +146,7 @@ class _Sweeper(FitCallback):
 
     def _batches_end(self) -> None:
         running = self._fit.running
-        # Of a generator that is used up, Keras would serve its first batches again and again.
+        # Once a generator is used up, Keras would serve its first batches again and again.
         if not self._fit.clock.batch or (running and running.training.is_generator):
             self._fit.model.stop_training = True
 
@@ -176,7 +176,7 @@ def _undo_for_variables(model: keras.Model) -> Callable[[], None]:
 
 
 def _undo_for_outside(model: keras.Model, x: Any) -> Callable[[], None]:
-    """For what `fit` changes before its callbacks begin, and what isn't in variables."""
+    """Returns the undo for what `fit` changes before its callbacks begin, or outside variables."""
     generators, clock = _generators.capture(), dataclasses.replace(clock_of(model))
     attributes = {name: getattr(model, name, None) for name in _SET_BY_FIT}
     optimizers = _places.optimizer_places(_places.layer_places(model)).values()

@@ -40,7 +40,7 @@ class RateSweep:
     @property
     def suggestion(self) -> float | None:
         """A tenth of the rate at the lowest smoothed loss. None if that is within the noise."""
-        # The first few have too little smoothing to count.
+        # The first few losses have too little smoothing to count.
         first = len(self.losses) // 10
         smoothed = np.array(self.smoothed[first:])
         if not (lowest := int(np.argmin(smoothed)) if len(smoothed) else 0):

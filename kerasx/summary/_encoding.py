@@ -39,7 +39,7 @@ def prefixed(prefix: str, summary: Summary) -> Summary:
 def json_text(tag: str, content: Any) -> Summary:
     from tensorboard.plugins.text.summary_v2 import text_pb
 
-    # Indented, so that Markdown leaves it as it is.
+    # The text is indented so that Markdown leaves it as it is.
     return text_pb(tag, textwrap.indent(json.dumps(content, indent=2, ensure_ascii=False), "    "))
 
 

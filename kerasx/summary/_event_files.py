@@ -16,9 +16,9 @@ from kerasx import _keras
 from kerasx._keras._tensorboard import make_folders
 from kerasx.summary._encoding import Summary
 
-_HEADER = struct.Struct("<QI")  # A record's length, and that number's checksum.
+_HEADER = struct.Struct("<QI")  # A header has a record's length, and the checksum of that number.
 _FOOTER_SIZE = 4
-_MARK_SIZE, _SCALAR_SIZE = 100, 500  # At most.
+_MARK_SIZE, _SCALAR_SIZE = 100, 500  # A mark's event and a scalar's event have at most these sizes.
 
 
 class Moment(NamedTuple):
@@ -35,14 +35,16 @@ class EventFile:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         make_folders(folder)
-        # Readers take a folder's files in the order of their names. Others have a host's here.
+        # Readers take a folder's files in the order of their names. Other writers put a host's name
+        # where the `~` is.
         seconds, rest = divmod(time.time_ns(), 10**9)
         path = f"{folder}/events.out.tfevents.{seconds}.~{rest:09}.{run}"
         self._records = RecordWriter(_keras.open_file(path, "wb"))
-        self._is_remote = "://" in folder  # Where each flush uploads the whole file.
+        self._is_remote = "://" in folder  # In a bucket, each flush uploads the whole file.
         self._moment: Moment | None = None
         self._write(file_version="brain.Event:2")
-        # For a reader that has the abandoned steps already. It passes over the first start it sees.
+        # A start event makes a reader drop the abandoned steps that it already has. The event is
+        # written twice, because a reader ignores the first start that it sees.
         for _ in range(0 if first_step is None else 2):
             self._write(step=first_step, session_log={"status": "START"})
 
@@ -82,7 +84,7 @@ def holds_run(folder: str) -> bool:
 
 
 def cut_after(folder: str, run: str, last: Moment) -> None:
-    """Takes the files of a run back to a state. No other file is touched."""
+    """Cuts a run's event files back to a state. No other file is touched."""
     for path in sorted(Path(folder).glob(f"events.out.tfevents.*.{run}"), reverse=True):
         end, has_earlier_events = 0, False
         with path.open("rb") as file:

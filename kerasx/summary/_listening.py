@@ -22,13 +22,14 @@ class _Seat:
     """A callback's place among the listeners."""
 
     audience: int
-    is_own_loop: bool  # Whether the script calls the hooks itself, so that no step is heard.
+    # This says whether the script calls the hooks itself, so that no step is heard.
+    is_own_loop: bool
     warned: set[str] = dataclasses.field(default_factory=set)
 
 
-# Not per thread: TensorFlow runs each replica's step in a thread of its own.
+# All threads share the listener, as TensorFlow runs each replica's step in its own thread.
 _step: Listener | None = None
-_callbacks: dict[Listener, _Seat] = {}  # Oldest first.
+_callbacks: dict[Listener, _Seat] = {}  # The listeners are in order, oldest first.
 
 
 def report(series: Series, value: Any) -> None:
@@ -61,7 +62,10 @@ def in_step(listener: Listener) -> Iterator[None]:
 
 @contextlib.contextmanager
 def between_steps(listener: Listener, audience: int, is_own_loop: bool) -> Iterator[None]:
-    """Only the newest `audience` hears. An older one's `fit` is further out, or it has raised."""
+    """Registers a listener for the summaries that are made between steps.
+
+    Only the newest `audience` hears. An older one's `fit` is further out, or it has raised.
+    """
     _callbacks[listener] = _Seat(audience, is_own_loop)
     try:
         yield

@@ -57,7 +57,7 @@ class Log:
 
     @contextlib.contextmanager
     def in_step(self, is_logged: bool) -> Iterator[None]:
-        """Around a step of PyTorch's, whose layers can call `tf.summary` as callbacks do."""
+        """Wraps a step on PyTorch, where layers can call `tf.summary` as callbacks do."""
         self._take_caught()
         self._is_muted = not is_logged
         try:
@@ -69,7 +69,7 @@ class Log:
         return any(Path(self._paths[folder]).glob("events.out.tfevents.*"))
 
     def open(self, run: str, last_steps: dict[str, int]) -> None:
-        """In the folders that `last_steps` names, all that came after that step is dropped."""
+        """Opens the log. In each folder of `last_steps`, events after that step are dropped."""
         self._take_caught()
         clock, self._run, self.is_open = self._clock, run, True
         for folder, last in last_steps.items() if self._is_chief else ():
@@ -80,7 +80,7 @@ class Log:
             if self.has_events(folder):
                 self._file(folder).flush()
         self._moment, self._step = Moment(clock.step + 1, clock.epoch), clock.step
-        # Within an epoch, the run has been through these hooks before.
+        # A run resumed within an epoch has already written the early hooks' events.
         for step, folder, content in [] if clock.batch else self._early:
             self._write(step, folder, **content)
 

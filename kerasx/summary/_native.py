@@ -31,8 +31,8 @@ class Catcher:
             yield
 
     def events(self) -> list[Any]:
-        """Those with a summary or a graph that have come since the last call."""
-        with contextlib.suppress(RuntimeError):  # Whoever was lent the writer has closed it.
+        """Returns the events with a summary or a graph that have come since the last call."""
+        with contextlib.suppress(RuntimeError):  # Code that borrowed the writer may have closed it.
             self.writer.flush()
         with self._path.open("rb") as file:
             file.seek(self._read)

@@ -19,11 +19,12 @@ from kerasx.summary._encoding import Series, Summary
 
 
 class Recorder:
-    """Belongs to one train or test function, and ends with it."""
+    """Records the summaries of one train or test function, and ends with that function."""
 
     def __init__(self) -> None:
         self._outlet = _backend.new_outlet()
-        self._is_watching = False  # Whether the traces are known to pass through here.
+        # This says whether the traces are known to pass through the recorder.
+        self._is_watching = False
         self._has_run = self._is_recording = False
         self._seen: set[Series] = set()
         self._sent: set[Series] = set()
@@ -39,7 +40,8 @@ class Recorder:
 
     def ready(self, model: keras.Model, stage: Stage, plain: Function, record: bool) -> Function:
         """The function for one call. If it is to `record`, `summaries` then has what it made."""
-        self.summaries()  # Those that nobody wanted must not be taken for this call's.
+        # Unwanted earlier summaries are collected, so that they aren't taken for this call's.
+        self.summaries()
         outlet, self._summaries = self._outlet, None
         outlet.begin(model)
         has_none = self._is_watching and self._has_run and not self._has_any
@@ -73,7 +75,9 @@ class Recorder:
         self._is_watching = True
         if not self._has_any:
             function.recorder, self._recording = self, None
-            setattr(model, f"{stage}_function", function)  # It is as good, and it is compiled.
+            # With no summaries, the recording function is as good as the plain one, and is already
+            # compiled.
+            setattr(model, f"{stage}_function", function)
         self._outlet.receive(result, self._seen - self._sent)
         return result
 

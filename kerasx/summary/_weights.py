@@ -23,7 +23,7 @@ def summaries(model: keras.Model, with_images: bool) -> Iterator[Summary]:
 
 
 def _tagged(model: keras.Model) -> dict[str, keras.Variable]:
-    """A weight goes by its path. Where two have one path, each goes by the layers that hold it."""
+    """Returns the weights by tag: a weight's path, or its layers' names if two share a path."""
     weights = {id(each): each for layer in model.layers for each in layer.weights}.values()
     counts = collections.Counter(each.path for each in weights)
     tags = {id(each): each.path for each in weights if counts[each.path] == 1}
@@ -40,7 +40,10 @@ def _long_paths(layer: keras.Layer, path: str) -> Iterator[tuple[str, keras.Vari
 
 
 def _as_images(weight: np.ndarray) -> np.ndarray | None:
-    """A vector is a row, a matrix lies on its long side, and a kernel has an image a channel."""
+    """Returns a weight as images, or None if its shape doesn't allow it.
+
+    A vector is a row, a matrix lies on its long side, and a kernel has one image per channel.
+    """
     value = weight.squeeze()
     if value.ndim == 1:
         return value[None, :, None, None]

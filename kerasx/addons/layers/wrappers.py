@@ -61,7 +61,8 @@ class WeightNormalization(keras.layers.Wrapper):
         self.g = self.add_weight(kernel.shape[-1:], start, kernel.dtype, autocast=False, name="g")
         self.v = kernel
         self.initialized = self.add_weight((), "zeros", "float32", name="initialized", **settings)
-        # addons has a copy of the layer here, so its files have a value for each of these.
+        # TensorFlow Addons keeps a copy of the layer here, so its files have a value for each
+        # spare.
         self._spares = [
             self.add_weight(each.shape, "zeros", each.dtype, name=f"spare_{each.name}", **settings)
             for each in (self.layer.weights if self.data_init else ())
@@ -185,7 +186,7 @@ class WeightNormalization(keras.layers.Wrapper):
 
     @contextlib.contextmanager
     def _replaced(self, kernel: Any, bias: Any) -> Iterator[None]:
-        """Has the inner layer find these in the attributes that hold its variables."""
+        """Puts `kernel` and `bias` in the inner layer's attributes, in place of its variables."""
         values = {id(self.v): kernel, **({} if bias is None else {id(self._bias): bias})}
         with contextlib.ExitStack() as undo:
             for name, held in list(vars(self._owner).items()):

@@ -23,7 +23,7 @@ class AddonsLoss(keras.Loss):
         if self.reduction not in (None, "none") or not _keras.is_called_as_compiled_loss(self):
             return values
         # Keras 2's `fit` logged the mean of unreduced values, and descended their sum. JAX and
-        # PyTorch need one scalar, so this one has the first as its value and the second's gradient.
+        # PyTorch need one scalar, so the result has the mean's value and the sum's gradient.
         total = ops.sum(values)
         mean = _keras.divided(ops.mean(ops.stop_gradient(values)))
         return mean + (total - ops.stop_gradient(total))
@@ -45,7 +45,7 @@ class BatchLoss(AddonsLoss):
 
 
 def row_weights(sample_weight: Any, dtype: Any) -> Any:
-    """As a column."""
+    """Returns the sample weights as a column."""
     weights = ops.convert_to_tensor(1.0 if sample_weight is None else sample_weight)
     return ops.reshape(ops.cast(weights, dtype), (-1, 1))
 

@@ -9,7 +9,7 @@ from kerasx import _keras
 
 
 class Tally(keras.Metric):
-    """Its variables are plain sums, so those of several replicas can be added up."""
+    """A metric whose variables are plain sums, so those of several replicas can be added up."""
 
     # These attributes are the constructor's arguments, besides `name` and `dtype`.
     _SETTINGS: ClassVar[tuple[str, ...]] = ()
@@ -46,7 +46,10 @@ def weights_like(values: Any, sample_weight: Any, y_pred: Any) -> Any:
 
 
 def decisions(chances: Any, threshold: float | None) -> Any:
-    """1 above the threshold. Without one, 1 for each row's largest, unless all are zero."""
+    """Returns 1 for each chance above the threshold, and 0 for the others.
+
+    Without a threshold, each row's largest chance gets the 1, unless the row is all zero.
+    """
     if threshold is not None:
         return ops.cast(chances > threshold, chances.dtype)
     is_largest = chances >= ops.max(chances, axis=-1, keepdims=True)

@@ -57,7 +57,7 @@ class PearsonsCorrelation(Tally):
         self.actual_cutpoints, self.preds_cutpoints = actual_cutpoints, preds_cutpoints
         self._label_edges = _inner_edges("actual", actual_min, actual_max, actual_cutpoints)
         self._prediction_edges = _inner_edges("preds", preds_min, preds_max, preds_cutpoints)
-        # The sums of all products of 1, the label's bin and the prediction's bin.
+        # The matrix has the sums of all products of 1, the label's bin and the prediction's bin.
         self.products = self._zeros("products", (3, 3))
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -82,7 +82,10 @@ def _inner_edges(prefix: str, low: float, high: float, count: int) -> np.ndarray
 
 
 def _bins(values: Any, edges: np.ndarray) -> Any:
-    """The bins are equally wide, so their numbers correlate as their middles do."""
+    """Returns the number of each value's bin, counted from the middle bin.
+
+    The bins are equally wide, so their numbers correlate as their middles do.
+    """
     values = ops.reshape(values, (-1,))
     found = ops.searchsorted(ops.convert_to_tensor(edges, values.dtype), values, side="right")
     return ops.cast(found, "int32") - len(edges) // 2

@@ -44,7 +44,7 @@ class RSquare(Tally):
         self.multioutput = multioutput
         self.num_regressors = check_int("num_regressors", num_regressors, 0)
         self.num_samples = self._zeros("num_samples")
-        # For each output: the sums of the weights, labels, squared labels and squared errors.
+        # Each output has four sums: of the weights, labels, squared labels and squared errors.
         self.sums: keras.Variable | None = None
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:

@@ -49,7 +49,10 @@ class AddonsOptimizer(_keras.SteppedOptimizer):
             self._early_state = tuple(np.array(each) for each in weights)
 
     def _take_early_state(self, state: Sequence[np.ndarray]) -> None:
-        """Keras 2 listed the count, and then the slots kind by kind, a wrapper's own first."""
+        """Assigns the values that `set_weights` was given before `build`.
+
+        Keras 2 listed the count, and then the slots kind by kind, a wrapper's own first.
+        """
         chain: list[keras.Optimizer] = [self]
         for each in chain:
             chain += _keras.inner_optimizers(each)

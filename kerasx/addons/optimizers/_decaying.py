@@ -17,7 +17,10 @@ Patterns = str | Sequence[str] | None
 
 
 class DecayingOptimizer(AddonsOptimizer):
-    """It also takes `lr`, and `decay`, which divides the rate by `1 + decay * step`."""
+    """An optimizer with weight decay, and with Keras 2's arguments `lr` and `decay`.
+
+    `decay` divides the rate by `1 + decay * step`.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,7 @@ class DecayingOptimizer(AddonsOptimizer):
         rate = float(rate) if isinstance(rate, numbers.Real) else rate
         super().__init__(learning_rate=rate, **kwargs)
         self.decay = check_number("decay", decay, 0)
-        # Keras has a method with the argument's name.
+        # The attribute has another name because Keras has a method with the argument's name.
         self._undecayed = as_patterns("exclude_from_weight_decay", exclude_from_weight_decay)
         if not (callable(weight_decay) or hasattr(weight_decay, "assign")):
             is_tensor = ops.is_tensor(weight_decay)
@@ -100,7 +103,10 @@ def as_patterns(name: str, patterns: Patterns) -> tuple[str, ...]:
 
 
 def is_matched(variable: keras.Variable, patterns: tuple[str, ...]) -> bool:
-    """Keras 2 named a variable `dense/kernel:0`, where Keras 3 puts its models' names in front."""
+    """Returns whether a pattern matches the variable's name in the form that Keras 2 had.
+
+    Keras 2 named a variable `dense/kernel:0`, where Keras 3 puts its models' names in front.
+    """
     parts = variable.path.split("/") if patterns else []
     names = ["/".join(parts[start:]) + ":0" for start in range(len(parts))]
     return any(re.search(pattern, name) for pattern in patterns for name in names)

@@ -13,7 +13,10 @@ _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
 class Wrapper(AddonsOptimizer):
-    """The inner optimizer takes its whole step, with its own clipping, decay and accumulation."""
+    """An optimizer that wraps another one, and keeps a copy of each variable.
+
+    The inner optimizer takes its whole step, with its own clipping, decay and accumulation.
+    """
 
     _SLOT: ClassVar[str]
 
@@ -57,7 +60,7 @@ class Wrapper(AddonsOptimizer):
             copy.assign(ops.copy(variable.value))
 
     def _share(self, step: Any) -> Any:
-        """The part of the way to its variable that a copy goes after the update `step`, from 0."""
+        """Returns the share by which a copy moves to its variable after update `step` (from 0)."""
         raise NotImplementedError
 
     def _followed(self, variable: keras.Variable, copy: Any, share: Any) -> None: ...
@@ -89,7 +92,7 @@ class Wrapper(AddonsOptimizer):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         inner = config["optimizer"]
         if isinstance(inner, dict) and inner["config"].get("decay") == 0:
-            # Keras 2 wrote this for each optimizer, and Keras 3 warns of it.
+            # Keras 2 wrote `decay` for each optimizer, and Keras 3 warns of it.
             settings = {name: value for name, value in inner["config"].items() if name != "decay"}
             inner = {**inner, "config": settings}
         inner = (

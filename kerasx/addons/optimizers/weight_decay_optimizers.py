@@ -7,7 +7,7 @@ import keras
 from kerasx.addons.optimizers._decaying import DecayingOptimizer
 from kerasx.losses._triplet import serializable
 
-# On PyTorch, Keras makes these of subclasses that update all the variables in a few calls.
+# On PyTorch, Keras substitutes subclasses that update all the variables in a few calls.
 _Adam: Any = type(keras.optimizers.Adam.__new__(keras.optimizers.Adam))
 _SGD: Any = type(keras.optimizers.SGD.__new__(keras.optimizers.SGD))
 

@@ -12,9 +12,9 @@ from kerasx._model._arrays import widened
 # The `CRF` layer gives this potential to masked steps that come before real ones. A mask would be
 # lost on the way through `predict` or a cast, and lengths alone can't tell where the steps are.
 GAP = -(2.0**100)
-# It stands in for minus infinity, which has no gradient.
+# This number stands in for minus infinity, which has no gradient.
 _NEVER = -1e30
-# With transitions that differ by no more, no path that matters underflows as a probability.
+# If the transitions differ by at most this much, no path that matters underflows as a probability.
 _WIDEST_FOR_PRODUCTS = 30.0
 
 
@@ -69,7 +69,10 @@ class Sequences:
         return ops.maximum(matrix, _NEVER)
 
     def at_last_step(self, by_step: Any) -> Any:
-        """From values of shape `(steps, batch, tags)`. An empty row gets its first."""
+        """Returns each row's values at its last step, from values of shape `(steps, batch, tags)`.
+
+        An empty row gets the values of its first step.
+        """
         batch = ops.shape(by_step)[1]
         rows = ops.relu(self.lengths[:, 0] - 1) * batch + ops.arange(batch, dtype="int32")
         return ops.take(ops.reshape(by_step, (-1, self.tag_count)), rows, axis=0)
@@ -97,7 +100,10 @@ def log_norm(sequences: Sequences, transitions: Any) -> Any:
 
 
 def _log_norm_by_products(sequences: Sequences, transitions: Any) -> Any:
-    """Each step is one matrix product of probabilities, which are rescaled to a sum of one."""
+    """Returns the log normalizer, computed with probabilities.
+
+    Each step is one matrix product of probabilities, which are rescaled to a sum of one.
+    """
     scores = ops.maximum(sequences.by_step(), _NEVER)
     peaks = ops.stop_gradient(ops.max(scores, axis=2, keepdims=True))
     top = ops.stop_gradient(ops.max(transitions))
@@ -113,13 +119,16 @@ def _log_norm_by_products(sequences: Sequences, transitions: Any) -> Any:
 
 
 def _log_norm_by_logs(sequences: Sequences, transitions: Any) -> Any:
-    """It is exact however the scores differ, as where some transitions are forbidden."""
+    """Returns the log normalizer, computed with logarithms.
+
+    It is exact however much the scores differ, as they do when some transitions are forbidden.
+    """
     scores = ops.maximum(sequences.by_step(), _NEVER)
 
     def step(incoming: Any, own: Any) -> Any:
         return ops.logsumexp((incoming + own)[:, :, None] + transitions, axis=1)
 
-    # JAX would otherwise set memory aside for all the pairs of tags, even in the other branch.
+    # Without `remat`, JAX sets memory aside for all pairs of tags, even in the other branch.
     step = keras.remat(step) if keras.backend.backend() == "jax" else step
     totals = _states_before(step, ops.zeros_like(scores[0]), scores) + scores
     return sequences.unless_empty(ops.logsumexp(sequences.at_last_step(totals), axis=1))
@@ -133,7 +142,7 @@ def best_paths(sequences: Sequences, transitions: Any) -> tuple[Any, Any]:
         return ops.max(ops.expand_dims(incoming + own, 2) + transitions, axis=1)
 
     totals = _states_before(forward, ops.zeros_like(scores[0]), scores) + scores
-    # The row behind the tags' is for "no next tag", which the padding has.
+    # An extra row stands for "no next tag", which is what the padding has.
     into, none = ops.pad(ops.transpose(transitions), ((0, 1), (0, 0))), sequences.tag_count
     is_real = ops.transpose(sequences.is_real)[:, :, None]
     choices = ops.concatenate([totals, ops.where(is_real, -float("inf"), float("inf"))], axis=2)
@@ -149,7 +158,7 @@ def best_paths(sequences: Sequences, transitions: Any) -> tuple[Any, Any]:
 
 
 def _rows(matrix: Any, numbers: Any) -> Any:
-    """`ops.take` would also look for negative numbers, in each step of a loop."""
+    """Returns rows of a matrix. `ops.take` would check for negative numbers in each loop step."""
     if keras.backend.backend() != "tensorflow":
         return matrix[numbers]
     import tensorflow as tf

@@ -31,7 +31,8 @@ class CRFModelWrapper(StepModel):
     """
 
     def __init__(self, base_model: keras.Layer, units: int, *args: Any, **kwargs: Any) -> None:
-        from kerasx.addons.layers import CRF  # That module needs this package's functions.
+        # The import is late because that module needs this package's functions.
+        from kerasx.addons.layers import CRF
 
         super().__init__(name=kwargs.pop("name", None), autocast=False)
         self.crf_layer = CRF(units, *args, name="crf", **kwargs)

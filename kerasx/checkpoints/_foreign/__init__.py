@@ -20,7 +20,8 @@ def at(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
         return found
     if "epoch" in filepath.fields and (found := _run_in(filepath.root, Path(filepath.text).name)):
         return found
-    # Beside a Keras file, one with no epoch is more likely a pretrained model than this run.
+    # Beside a Keras file, a TensorFlow checkpoint with no epoch is more likely a pretrained model
+    # than this run.
     is_run = "epoch" in filepath.fields or (filepath.root / tf2_files.STATS).exists()
     return [each for each in tf2_files.in_folder(filepath.root) if each.epoch] if is_run else []
 
@@ -37,7 +38,7 @@ def _run_in(folder: Path, template: str | None = None) -> list[Checkpoint]:
     Keras 3 refuses Keras 2's suffixes, so a script's `template` has changed since it wrote them.
     Only such files count then, and only if their names begin as the template does.
     """
-    if any(folder.glob("*.state")):  # The files may be those of another `filepath` of kerasx's.
+    if any(folder.glob("*.state")):  # The files may belong to another kerasx `filepath`.
         return []
     try:
         found = _keras_files.numbered_in(folder)
@@ -81,7 +82,10 @@ def is_keras_file(path: Path) -> bool:
 
 
 def newest_whole(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """Keras writes in place, so a kill can leave its last file half written."""
+    """Returns the newest checkpoint that is not damaged.
+
+    Keras writes in place, so a kill can leave its last file half written.
+    """
     broken = []
     for checkpoint in reversed(checkpoints):
         files = _keras_files if is_keras_file(checkpoint.path) else tf2_files

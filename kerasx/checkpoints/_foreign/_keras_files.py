@@ -14,7 +14,7 @@ from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath
 from kerasx.checkpoints._foreign import _numbering
 from kerasx.checkpoints._storage import _seam
 
-SUFFIXES = (*KERAS_SUFFIXES, ".hdf5")  # Keras 3 reads the last, but only Keras 2 writes it.
+SUFFIXES = (*KERAS_SUFFIXES, ".hdf5")  # Keras 3 reads `.hdf5`, but only Keras 2 writes it.
 
 
 def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
@@ -50,7 +50,7 @@ def numbered_in(folder: Path) -> list[Checkpoint]:
 
 
 def describe(path: Path) -> Checkpoint:
-    """A single file. Its epoch is 0 unless its name, and those of its like, leave no doubt."""
+    """Describes one Keras file. The epoch is 0 unless its name and similar names leave no doubt."""
     family = next((each for each in _families(path.parent) if path in each), {path: stem(path)})
     try:
         epochs = _numbering.epochs_in(list(family.values()))

@@ -41,7 +41,7 @@ def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
 
 
 def load_fitting(model: keras.Model, path: Path) -> list[str]:
-    """Keras's own warnings say what it has left out."""
+    """Loads the layers that fit, and returns Keras's warnings about what it has left out."""
     optimizers = _places.optimizer_places(_places.layer_places(model)).values()
     slots = [variable for each in optimizers for variable in each.variables]
     # Keras would set both of LoRA's factors to zero, from where neither can learn.
@@ -60,7 +60,7 @@ def load_fitting(model: keras.Model, path: Path) -> list[str]:
 
 
 def _load_weights(model: keras.Model, path: Path) -> bool:
-    """Returns whether the file has Keras 2's layout."""
+    """Loads the weights, and returns whether the file has Keras 2's layout."""
     with open_weights(path) as file:
         group = file if "layer_names" in file.attrs else file.get("model_weights", file)
         is_legacy = "layer_names" in group.attrs or "layer_names0" in group.attrs
@@ -77,7 +77,10 @@ def _load_weights(model: keras.Model, path: Path) -> bool:
 
 
 def _needs_names(model: keras.Model, group: h5py.Group) -> bool:
-    """Keras pairs a legacy file's layers by their order, in which branches can change places."""
+    """Returns whether a legacy file must be loaded by the layers' names.
+
+    Keras pairs a legacy file's layers by their order, in which branches can change places.
+    """
     names = map(os.fsdecode, group.attrs.get("layer_names", ()))
     saved = [name for name in names if len(group[name].attrs.get("weight_names", ()))]
     layers = [each for each in model.layers if each.weights]

@@ -14,7 +14,7 @@ _NUMBER = re.compile(
     r"|[12]\d{7}[-_T]\d{6}|\d+(?:\.\d+(?!\d|\.\d))?(?:e-\d+)?)"
 )
 _MOST_DIGITS = 7  # A longer number is a time.
-# These match the text before a number.
+# The next patterns match the text before a number.
 _EPOCH = re.compile(r"(epochs?|(?<![a-z])ep)[-_.= ]?$", re.IGNORECASE)
 _CHECKPOINT = re.compile(r"^((cp|ckpt|checkpoint|weights)[-_.= ]?)?$|#$", re.IGNORECASE)
 _OTHER = re.compile(
@@ -22,7 +22,8 @@ _OTHER = re.compile(
     r"|acc(uracy)?|loss|score|auc|iou|dice|map)[-_.= ]?$",
     re.IGNORECASE,
 )
-_PART_OF_WORD = re.compile(r".[a-z](?<!model)$", re.IGNORECASE)  # As in `yolov5`.
+# This matches the text before the 5 in `yolov5`.
+_PART_OF_WORD = re.compile(r".[a-z](?<!model)$", re.IGNORECASE)
 
 
 def family(name: str) -> tuple[str, ...]:
@@ -31,7 +32,7 @@ def family(name: str) -> tuple[str, ...]:
 
 
 def families(named: Iterable[tuple[Path, str]]) -> list[dict[Path, str]]:
-    """Groups files whose names differ only in their numbers, each group in the order of those."""
+    """Groups files whose names differ only in their numbers, and sorts each group by them."""
     found: dict[object, dict[Path, str]] = collections.defaultdict(dict)
     for path, name in sorted(named, key=lambda each: (_numbers(each[1]), each[0].name)):
         found[family(name), path.name.removeprefix(name)][path] = name
@@ -73,14 +74,20 @@ def has_count(name: str) -> bool:
 
 
 def _is_named(before: str, after: str, column: tuple[str, ...], is_first: bool) -> bool:
-    """As in `cp-5`, `7` and `model_005`, unlike in `unet_256` and `3d_unet`."""
+    """Returns whether a number looks like a checkpoint's number.
+
+    It does in `cp-5`, `7` and `model_005`, but not in `unet_256` and `3d_unet`.
+    """
     is_padded = any(len(each) > 1 and each.startswith("0") for each in column)
     follows_word = bool(_CHECKPOINT.search(before)) and (is_first or before.endswith("#"))
     return not after[:1].isalpha() and (is_padded or follows_word)
 
 
 def _counts_up(numbers: list[int]) -> bool:
-    """Epochs follow one another, or come in fives. Sizes, such as 160 and 320, go by 16."""
+    """Returns whether the numbers look like epochs.
+
+    Epochs follow one another, or come in fives. Sizes, such as 160 and 320, go by 16.
+    """
     pairs = itertools.pairwise(sorted(set(numbers)))
     in_fives = not any(each % 5 for each in numbers) and any(each % 16 for each in numbers)
     return in_fives or any(high - low == 1 for low, high in pairs)

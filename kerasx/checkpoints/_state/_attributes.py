@@ -19,8 +19,8 @@ _IN_PLACE = "in place"
 
 _CONTAINERS = {dict, list, tuple, set, collections.deque, collections.Counter}
 
-# An object that serves several fits has the changes of them all. By its `id`, this has the names of
-# those, each with whether the attribute was ever given another object.
+# An object that serves several fits has the changes of them all. By the object's `id`, this has the
+# name of each changed attribute, and whether it was ever given another object.
 _changed: dict[int, dict[str, bool]] = {}
 
 
@@ -69,7 +69,9 @@ class Attributes:
                 value = part.state_dict()
                 self.unsaved += [f"{name}.{inner}" for inner in getattr(part, "unsaved", ())]
             elif is_at_hand and isinstance(value, dict):
-                value = dict(value)  # The next process has the subclass to put it into.
+                # A plain dict is enough, as the next process has its own instance of the subclass
+                # to fill.
+                value = dict(value)
             if _codec.can_hold(value) and (part or _keeps_its_types(value)):
                 state[name] = value
             elif not is_display(value):
@@ -79,7 +81,7 @@ class Attributes:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         attributes, in_place = vars(self._owner), state.get(_IN_PLACE, ())
-        # An epoch that is entered again has had its `on_epoch_begin` again.
+        # Scalars are reset first, because a resumed epoch has had its `on_epoch_begin` twice.
         scalars = (name for name, each in attributes.items() if isinstance(each, SCALAR))
         firsts = {name: self._first[name] for name in scalars if name in self._first}
         attributes.update({name: each for name, each in firsts.items() if isinstance(each, SCALAR)})
@@ -87,7 +89,8 @@ class Attributes:
             if name == _IN_PLACE:
                 continue
             if name not in attributes and f"_{name}" in attributes.keys() - state.keys():
-                name = f"_{name}"  # Formats 1 and 2 have the stock callbacks' names without it.
+                # Formats 1 and 2 saved the stock callbacks' attributes without the underscore.
+                name = f"_{name}"
             self._changed[name] = name not in in_place
             first = self._first.get(name)
             if (part := self._part(name, first)) and saved is not None:
@@ -114,7 +117,10 @@ class Attributes:
 
 
 def _keeps_its_types(value: Any) -> bool:
-    """The codec would make a plain tuple of a named one, and a plain dict of most others."""
+    """Returns whether a value comes back from a state with the same container types.
+
+    The codec would make a plain tuple of a named one, and a plain dict of most others.
+    """
     if not isinstance(value, dict | list | tuple | set | collections.deque):
         return True
     is_plain = type(value) in _CONTAINERS or _codec.is_plain_defaultdict(value)
@@ -140,7 +146,8 @@ def _put(saved: Any, first: Any, in_place: bool) -> Any:
     if isinstance(first, dict) and isinstance(saved, dict):
         saved = {key: _put(each, first.get(key), in_place) for key, each in saved.items()}
     if isinstance(first, dict | set) and isinstance(saved, dict | set):
-        container = first if in_place else copy.copy(first)  # A subclass stays one.
+        # Copying keeps the container's subclass.
+        container = first if in_place else copy.copy(first)
         container.clear()
         container.update(saved)
         return container

@@ -18,16 +18,16 @@ from kerasx.checkpoints._state._attributes import Attributes
 
 
 class CSVRows(Attributes):
-    """Its state is its file, which it empties or appends to at each start."""
+    """Saves a `CSVLogger` by its file, which the logger empties or appends to at each start."""
 
     def __init__(self, logger: keras.callbacks.CSVLogger, known: Collection[int] = ()) -> None:
         super().__init__(logger, known)
         if not _processes.is_chief():
             logger.filename = os.devnull
-        self._found = self._read()  # The logger has not begun yet.
+        self._found = self._read()  # The file is read now, before the logger has begun.
 
     def keep_rows_before(self, epoch: int) -> None:
-        """For a run whose checkpoint lacks the log: goes on from the file as it was found."""
+        """Cuts the file, as it was found, back to `epoch`, for a checkpoint that lacks the log."""
         header, *rows = self._found.splitlines(keepends=True) or [b""]
         separator = self._owner.sep.encode()
         first, *keys = header.strip().split(separator)
@@ -78,7 +78,7 @@ class CSVRows(Attributes):
         # Without `append`, the logger's next `fit` empties the file and must write the header.
         logger.append_header = not (rows and logger.append)
         if rows and keys is not None:
-            # With a writer in place, it won't write the header again.
+            # The logger doesn't write the header again if it already has a writer.
             logger.writer = csv.DictWriter(logger.csv_file, ["epoch", *keys], delimiter=logger.sep)
 
 

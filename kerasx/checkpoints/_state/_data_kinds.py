@@ -52,7 +52,7 @@ class Data:
                 part.begin()
 
     def state_dict(self) -> list[Any]:
-        """A copy of the state of its objects, which go on changing."""
+        """A copy of the state of the data's objects, since those go on changing."""
         return [copy.deepcopy(part.state_dict()) for part in self._parts]
 
     def load_state_dict(self, state: list[Any]) -> None:
@@ -92,7 +92,7 @@ class LoopData(Data):
 
 
 def identity(running: _keras.RunningFit) -> int:
-    """Tells the training data from other data without reading from it, which would move it on."""
+    """Fingerprints the training data without reading from it, which would move it on."""
     loop = running.training
     if loop.is_arrays:
         return fingerprint([running.arguments[name] for name in ("x", "y", "sample_weight")])

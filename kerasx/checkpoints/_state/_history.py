@@ -9,7 +9,7 @@ _TYPECODES = {float: "d", int: "q"}
 
 
 def storable(logs: dict[str, Any]) -> dict[str, Any]:
-    """A callback may log any object. One that a checkpoint can't hold is kept as text."""
+    """Returns the logs, with text in place of any object that a checkpoint can't hold."""
     return {name: each if _codec.can_hold(each) else str(each) for name, each in logs.items()}
 
 
@@ -37,14 +37,17 @@ class History:
         return list(self.epochs[stride - 1 :: stride])
 
     def _is_evenly_spaced(self, name: str) -> bool:
-        """Formats 1 and 2 have no `rows`, and that is the best guess for their validations."""
+        """Returns whether a log is assumed to come at even intervals.
+
+        Formats 1 and 2 have no `rows`, and even spacing is the best guess for their validations.
+        """
         return self._lacks_rows and name.startswith("val_")
 
     def lengths(self) -> tuple[int, dict[str, int]]:
         return len(self.epochs), {name: len(column) for name, column in self.columns.items()}
 
     def up_to(self, lengths: tuple[int, dict[str, int]]) -> tuple[list[int], dict[str, list[Any]]]:
-        """As Keras's `History` has it, when it had these `lengths`."""
+        """Returns the epochs and logs in the form of Keras's `History`, cut to these `lengths`."""
         epochs, columns = lengths
         return list(self.epochs[:epochs]), {
             n: list(self.columns[n][:k]) for n, k in columns.items()

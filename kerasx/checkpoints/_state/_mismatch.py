@@ -50,7 +50,7 @@ def optimizer_classes(layers: Layers) -> dict[str, list[str]]:
 
 
 def warn_of_lookalikes(saved: dict[str, Any], layers: Layers, training: bool) -> None:
-    """Names changes that leave every shape as it was."""
+    """Warns of changes to the model that leave every shape as it was."""
     names = {place: layer.name for place, layer in layers.items()}
     before = saved.get("layer_names", {})
     swapped = [

@@ -64,7 +64,7 @@ def _held(
 
 
 def untrained_keys(model: keras.Model) -> list[str]:
-    """Those of the variables that a step changes by other means than gradients."""
+    """Returns the keys of the variables that a step changes by other means than gradients."""
     layers = _places.layer_places(model)
     trained = {id(v) for layer in layers.values() for v in _keras.own_trainable_weights(layer)}
     held = {**_places.variable_places(layers), **_native_state(layers)}
@@ -87,7 +87,7 @@ def non_finite(saved: dict[str, Any], arrays: Arrays) -> str | None:
     for place in saved["trainable_variables"]:
         if (values := arrays.get(_MODEL + place)) is None:
             continue
-        # The extremes show both, and need no array of flags.
+        # The minimum and maximum show both NaN and infinity, and need no array of flags.
         if values.size and not np.isfinite([float(values.min()), float(values.max())]).all():
             return place
     return None
@@ -146,7 +146,7 @@ def restore_fitting(model: keras.Model, arrays: Arrays) -> list[str]:
     variables = _prefixed(_MODEL, _places.variable_places(layers))
     held = {**variables, **_prefixed(_MODEL, _native_state(layers))}
     stored = {key: each for key, each in held.items() if key in arrays}
-    # A new head's bias may have the old one's shape, and is no more use than its kernel.
+    # A layer is left out whole, as a new head's bias may fit and yet be as useless as its kernel.
     misfits = {
         key.rpartition("/")[0] for key in stored if arrays[key].shape != tuple(held[key].shape)
     }
@@ -180,7 +180,10 @@ def finish_loading(layers: Iterable[keras.Layer]) -> None:
 
 
 def _derives_on_loading(layer: keras.Layer) -> bool:
-    """`load_own_variables` is Keras's place for that. Of Keras's own layers, only one uses it."""
+    """Returns whether a layer may compute something from its weights when it is loaded.
+
+    `load_own_variables` is Keras's place for that. Of Keras's own layers, only one uses it so.
+    """
     is_custom = not type(layer).load_own_variables.__module__.startswith(("keras.", "keras_hub."))
     is_here = is_custom and not any(map(_sharded.is_sharded, layer.variables))
     return is_here or isinstance(layer, keras.layers.Normalization)
@@ -216,7 +219,7 @@ def _match_optimizers(
     layers: Layers,
     variables: Mapping[str, keras.Variable],
 ) -> dict[str, keras.Variable]:
-    """Builds the optimizers for the variables that they had, and returns their own."""
+    """Builds the optimizers for the variables that they had, and returns their own variables."""
     optimizers = _places.optimizer_places(layers)
     built_for = {
         place: _keras.optimized_variables(optimizer)
@@ -232,7 +235,8 @@ def _match_optimizers(
                     raise CheckpointError(
                         f"The model has {place}, and the checkpoint {list(saved['optimizers'])}."
                     )
-                continue  # That of a part that was compiled on its own since.
+                # This optimizer belongs to a part that has since been compiled on its own.
+                continue
             wanted = saved["optimizers"][place]
             if wanted is not None and None not in wanted:
                 _optimizers.build(model, optimizer, [variables[each] for each in wanted])
@@ -280,7 +284,7 @@ def _restore_frozen_set(
     layers: Layers,
     variables: Mapping[str, keras.Variable],
 ) -> list[str]:
-    """Returns the names of what it has changed."""
+    """Freezes what the state has frozen, and only that. Returns the names of what changed."""
     frozen, trainable = set(saved["frozen_layers"]), set(saved["trainable_variables"])
     known = {place: layers[place] for place in saved["build_configs"] if place in layers}
     changed = [layer.name for place, layer in known.items() if layer.trainable == (place in frozen)]

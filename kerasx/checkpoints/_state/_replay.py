@@ -32,14 +32,16 @@ class _Way(enum.Enum):
     """How an epoch is repeated."""
 
     SKIP = enum.auto()
-    PROBE = enum.auto()  # Only its first batch is read, to compare that with the witness.
+    # A probe reads only the epoch's first batch, to compare it with the saved fingerprint.
+    PROBE = enum.auto()
     SEEK = enum.auto()
     READ = enum.auto()
 
 
 class Replay:
-    """After `run`, `problems` says what could not be put back, for the resume line.
+    """Brings the data to its saved position by repeating what the saved loops did.
 
+    After `run`, `problems` says what could not be put back, for the resume line.
     `drawn` then names the global generators that a reading thread uses, and must be left to it.
     """
 
@@ -64,7 +66,7 @@ class Replay:
         return [f"{name} was {old} and is now {new}" for name, old, new in sizes if old != new]
 
     def run(self, goes_on: bool, lost: Collection[int] = ()) -> None:
-        """Unless this `fit` `goes_on`, only the data is moved on, for the fits that follow.
+        """Repeats the marks. Unless this `fit` `goes_on`, only the data moves on, for later fits.
 
         The marks of the `lost` loops are left out.
         """
@@ -97,7 +99,9 @@ class Replay:
                 name for name, old in before if fingerprint(now.get(name)) != fingerprint(old)
             }
             if keras.backend.backend() == "torch":
-                self.drawn -= {"torch", "cuda"}  # The model uses them too, as does Keras's loop.
+                # These generators are restored anyway, because the model and Keras's loop use them
+                # too.
+                self.drawn -= {"torch", "cuda"}
         if goes_on:
             self._name_problems()
 
@@ -122,12 +126,13 @@ class Replay:
         if not epochs[-1].is_over or (is_last_pass and self._loops[mark.loop]["goes_on"]):
             return _Way.SEEK if data.loop.can_seek else _Way.READ
         if data.may_remember and not last_pass.opened[mark.loop]:
-            return _Way.READ  # The very first batch would agree, whatever the data remembers.
+            # A probe is no use, as the very first batch agrees whatever the data remembers.
+            return _Way.READ
         is_doubtful = mark is last_pass and mark.witness is not None and not data.loop.is_arrays
         return _Way.PROBE if is_doubtful else _Way.SKIP
 
     def _repeat(self, mark: Mark, way: _Way, seek: Callable[[Any], None] | None) -> Mark:
-        """Returns the mark that the trail goes on with."""
+        """Repeats what one mark records, and returns the mark that the trail goes on with."""
         if mark.kind == "made":
             return mark
         trail, data = self._trail, self._trail.data[mark.loop]
@@ -144,7 +149,7 @@ class Replay:
         assert mark.counters
         loop.set_counters(**mark.counters)
         if mark.kind == "opened":
-            # The epoch before has opened it too, if that was read to its end.
+            # The epoch before has already opened the iterator if it was read to its end.
             if trail.opened[mark.loop] <= mark.opened[mark.loop]:
                 loop.open_ahead()
             return mark
@@ -196,14 +201,17 @@ class Replay:
             )
 
     def _may_draw_out_of_turn(self, data: LoopData) -> bool:
-        """The saved generators are past the batches that the saving Keras had read ahead."""
+        """Returns whether the data may draw other random numbers than the saved run would have.
+
+        The saved generators are past the batches that the saving Keras had read ahead.
+        """
         is_open = self._trail.suspended is not None or data.loop.is_within_pass
         is_python = not (data.loop.is_arrays or data.pipeline)
         return is_open and is_python and not data.loop.reads_ahead_as(self._release)
 
 
 def skip_into_epoch(trail: Trail, batches: int) -> None:
-    """For a place that has no marks: reads past so many batches of a new epoch."""
+    """Reads past so many batches of a new epoch, for a saved position that has no marks."""
     loop = trail.data[TRAINING].loop
     executions = -(-batches // loop.steps_per_execution)
     epoch, progress = trail.begin_epoch(TRAINING, loop.own_epoch), Progress(executions)

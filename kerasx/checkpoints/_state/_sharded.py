@@ -37,7 +37,7 @@ def check(model: keras.Model, filepaths: list[Filepath]) -> None:
 
 
 def describe(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Orbax makes paths of its keys, so they are numbers."""
+    """Returns each array's shape and name. Names are numbers, as Orbax makes paths of them."""
     pairs = enumerate(arrays.items())
     return {key: {"name": str(n), "shape": list(value.shape)} for n, (key, value) in pairs}
 

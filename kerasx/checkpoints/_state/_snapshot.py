@@ -19,13 +19,14 @@ from kerasx.checkpoints._storage import _codec
 from kerasx.checkpoints._storage._codec import Arrays
 from kerasx.data._feed import Feed
 
-# The run has the history itself, and a bar is each process's own.
+# These callbacks aren't saved: the run keeps the history itself, and a progress bar belongs to one
+# process.
 _NEVER_TRACKED = keras.callbacks.History | keras.callbacks.ProgbarLogger
 _MUCH_DATA = 64 << 20
 
 
 class Snapshot:
-    """Holds what the `fit` doesn't, and knows where the rest is.
+    """Gathers a state from the `fit`, and holds the parts of it that the `fit` doesn't.
 
     Attributes:
         header: The run's identifier, and the phase's number and signature.
@@ -34,7 +35,7 @@ class Snapshot:
     """
 
     def __init__(self, fit: Fit, listed: Sequence[Any], ignored: Sequence[Any]) -> None:
-        """`listed` rank first among those of their class, and then come all that `fit` has."""
+        """Within a class, the `listed` objects are numbered before those that `fit` has."""
         self.header: dict[str, Any] = {}
         self.legs: list[dict[str, Any]] = []
         self.restarts: list[dict[str, int]] = []
@@ -61,14 +62,17 @@ class Snapshot:
             self.trail = Trail(self._fit, self._known, self.ignored)
 
     def begin(self) -> None:
-        """From here on, a change of an attribute is the run's."""
+        """Starts to count changes of attributes as part of the run's state."""
         self._known |= _tracking.ids_in(self._fit.model)
         self.tracked.begin()
         for data in self.trail.data.values() if self.trail else ():
             data.begin()
 
     def capture(self, end: str | None, arrays: Arrays) -> dict[str, Any]:
-        """`end` is "paused" or "finished" if the `fit` ends with this state."""
+        """Returns the JSON of a state, and adds its arrays to `arrays`.
+
+        `end` is "paused" or "finished" if the `fit` ends with this state.
+        """
         fit, before, self._saved_at = self._fit, self._saved_at, time.monotonic()
         stopper = self.tracked.name_of(fit.watch.stopper)
         stop = fit.watch.stop and {**vars(fit.watch.stop), "logs": storable(fit.watch.stop.logs)}

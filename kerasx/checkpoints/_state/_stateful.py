@@ -25,8 +25,11 @@ class _Accessors(NamedTuple):
 
 
 def as_stateful(item: Any) -> Stateful | None:
-    """None for an object that neither has the protocol, nor is a generator or holds variables."""
-    # On PyTorch a layer has a `state_dict`, but one that goes by automatic names.
+    """Returns a `Stateful` for `item`, or None.
+
+    The result is None unless the item has the protocol, is a generator or holds variables.
+    """
+    # On PyTorch a layer has a `state_dict`, but it is unusable as its keys are automatic names.
     if isinstance(item, keras.Layer | keras.Metric | keras.Variable | keras.random.SeedGenerator):
         return Variables(item)
     if isinstance(item, np.random.Generator):

@@ -30,7 +30,7 @@ def adapt(item: Any, known: Collection[int] = ()) -> Stateful:
 
 
 def ids_in(model: keras.Model) -> set[int]:
-    """Those of the model's parts, which are saved with it."""
+    """Returns the `id`s of the model's parts, which are saved with it."""
     layers = _places.layer_places(model)
     optimizers = _places.optimizer_places(layers).values()
     variables = [*_places.variable_places(layers).values(), *model.metrics_variables]
@@ -39,7 +39,7 @@ def ids_in(model: keras.Model) -> set[int]:
 
 
 class Tracked:
-    """Each goes by its class, and its rank among those of the class."""
+    """The objects saved with a run. Each is named by its class and its number in that class."""
 
     def __init__(self, items: Iterable[Any], known: Collection[int]) -> None:
         unique = {id(item): item for item in items}.values()
@@ -77,7 +77,7 @@ class Tracked:
                 self.adapters[name].load_state_dict(_codec.decode(saved[name], arrays))
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
-        """Names what only one side has."""
+        """Names the objects that only the script, or only the checkpoint, has."""
         added = [f"{name} (not in the checkpoint)" for name in self.items if name not in saved]
         gone = [name for name, state in saved.items() if state and name not in self.items]
         return added + [f"{name} (no longer in the script)" for name in gone]

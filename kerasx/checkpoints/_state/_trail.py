@@ -60,7 +60,7 @@ class Trail:
         self.marks: list[Mark] = []
         self.data: dict[int, LoopData] = {}
         self.opened = [0, 0]
-        # The rest of an epoch whose first batches a resume has gone past.
+        # This holds the rest of an epoch whose first batches a resume has skipped.
         self.suspended: _keras.Epoch | None = None
         self._fit, self._running, self._known, self._ignored = fit, fit.running, known, ignored
         self._current: dict[int, Mark] = {}
@@ -158,7 +158,9 @@ class Trail:
         generators = self._generators()
         is_unused = not has_objects and generators == self._last_generators.get(index)
         self._last_generators[index] = generators
-        generators = None if is_unused else generators  # Nothing will draw in a replay either.
+        # Generators that didn't move are left out, as nothing will draw from them in a replay
+        # either.
+        generators = None if is_unused else generators
         objects = data.state_dict() if has_objects else None
         opened, counters = list(self.opened), data.loop.counters()
         return Mark(index, kind, opened, generators, counters, objects, begins_pass)

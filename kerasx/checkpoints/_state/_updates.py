@@ -31,7 +31,10 @@ def restore(
     variables: Variables,
     may_warn: bool,
 ) -> None:
-    """A state of format 1 or 2 has neither, and leaves the script's factors as they are."""
+    """Restores the rate factors and the first steps of the variables.
+
+    A state of format 1 or 2 has neither, and leaves the script's factors as they are.
+    """
     now = capture(layers, variables)
     saved = saved or {**now, "first_steps": {}}
     if saved == now:

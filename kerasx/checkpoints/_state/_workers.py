@@ -19,7 +19,7 @@ _OWN = ("generators", "data", "legs")
 
 
 def from_chief(find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Only the chief looks, so that all go on from one step, or all raise."""
+    """Calls `find` in the first process only, so that all go on from one step, or all raise."""
     if _processes.count() == 1:
         return find()
     try:
@@ -34,7 +34,10 @@ def from_chief(find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def check_shared(file: Path) -> None:
-    """A folder on each host's own disk would only fail at the restart, when the run is lost."""
+    """Raises unless all the processes see the file.
+
+    A folder on each host's own disk would only fail at the restart, when the run is lost.
+    """
     _processes.wait_for_all()
     if _processes.largest([not file.exists()]) == [1]:
         raise CheckpointError(
@@ -56,18 +59,20 @@ def gather_own(model: keras.Model, content: dict[str, Any], arrays: Arrays) -> N
     for rank, theirs in enumerate(each_ones):
         arrays.update({f"workers/{rank}/{key}": values for key, values in theirs.items()})
     for key in filter(_model_state.is_metric_key, keys):
-        arrays[key] = np.array(sum(theirs[key] for theirs in each_ones))  # As Keras reads them.
+        # The processes' metrics are summed, as Keras does when it reads them.
+        arrays[key] = np.array(sum(theirs[key] for theirs in each_ones))
 
 
 def own_part(content: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
-    """A state as this process saved it. With another number of processes, the chief's."""
+    """Returns a state as this process saved it, or the chief's if the process count changed."""
     in_format_2 = [{"generators": each} for each in content.get("workers", ())]
     rank, workers = _processes.rank(), content.get("processes", in_format_2)
     if len(workers) == _processes.count():
         prefix = f"workers/{rank}/"
         own = {key.removeprefix(prefix): v for key, v in arrays.items() if key.startswith(prefix)}
         return {**content, **workers[rank]}, {**arrays, **own}
-    if rank and keras.backend.backend() == "torch":  # The chief has the metrics' sums.
+    # Metrics start at zero here, because the chief has their sums.
+    if rank and keras.backend.backend() == "torch":
         metrics = filter(_model_state.is_metric_key, arrays)
         arrays = {**arrays, **{key: np.zeros(arrays[key].shape) for key in metrics}}
     return content, arrays

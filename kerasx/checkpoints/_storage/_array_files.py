@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from kerasx.checkpoints._storage._tensors import dtype_named
 
-# safetensors holds these. An array of any other kind of number is kept as its bytes.
+# safetensors holds these types. An array of any other kind of number is kept as its bytes.
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-# A file's size, the size of its blocks, and their checksums under the name of their kind.
+# `Checksums` has a file's size, its block size, and the blocks' checksums under their kind.
 Checksums = dict[str, Any]
 
 _BLOCK = 32 << 20
@@ -38,7 +38,7 @@ def first_fault(files: Mapping[Path, Checksums]) -> str | None:
 
 
 def _of_block(path: Path, kind: str, start: int, size: int) -> str | int:
-    """Formats 1 and 2 have CRC-32s."""
+    """Returns the checksum of one block: an XXH3, or a CRC-32 for formats 1 and 2."""
     buffer, xxh3, crc = memoryview(bytearray(_READ)), xxhash.xxh3_64(), 0
     with path.open("rb", buffering=0) as file:
         file.seek(start)

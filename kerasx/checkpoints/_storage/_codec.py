@@ -135,11 +135,12 @@ _FROM_ARRAY: dict[str, Callable[..., Any]] = {
 
 
 def _encode_long_list(items: list[Any], where: str, arrays: Arrays) -> Any:
-    """As an array whose start stays the same while the list grows."""
+    """Encodes a long list as an array whose start stays the same while the list grows."""
     kinds = set(map(type, items))
     if len(items) * 8 >= _LONG_JSON and kinds == {float}:
         return _encode_array("floats", np.array(items), where + GROWS, arrays)
-    if kinds <= {str, int}:  # One call does these, such as the names of ten thousand files.
+    # One `json.dumps` call encodes all such items, which may be ten thousand file names.
+    if kinds <= {str, int}:
         listed, text = list(items), json.dumps(items, separators=("\n", ":"))[1:-1].encode()
     else:
         listed = [encode(item, f"{where}[{index}]", arrays) for index, item in enumerate(items)]

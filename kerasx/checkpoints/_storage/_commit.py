@@ -60,7 +60,7 @@ def sync(path: Path) -> None:
 
 
 def link_tree(source: Path, target: Path) -> None:
-    """Unlike `shutil.copytree`, it sets no permissions, which a mount may refuse."""
+    """Links all of a folder's files into another. Sets no permissions, which a mount may refuse."""
     for path in filter(Path.is_file, source.rglob("*")):
         copy = target / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ def link_tree(source: Path, target: Path) -> None:
 def link(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
-    except OSError:  # The file system is another, or has no links.
+    except OSError:  # The target is on another file system, or on one without links.
         shutil.copyfile(source, target)
 
 

@@ -26,7 +26,10 @@ class Copies:
         self.digests: dict[str, str] = {}
 
     def take(self, arrays: Arrays, steady: Collection[str] = ()) -> None:
-        """A `steady` array is read, since anything may have assigned to it, and seldom copied."""
+        """Copies the arrays. A `steady` array is copied only if its digest has changed.
+
+        It is still read each time, since anything may have assigned to it.
+        """
         spare, earlier = self.arrays, self.digests
         self.arrays, self.digests = {}, {}
 

@@ -39,7 +39,7 @@ class _PiecedArray:
 
 @dataclasses.dataclass(frozen=True)
 class ShardedArray:
-    """One that is in Orbax's files."""
+    """An array that is in Orbax's files."""
 
     folder: Path
     name: str
@@ -89,14 +89,14 @@ class State:
         return {self._file(name): each for name, each in self.content["files"].items()}
 
     def take_pieces_from_pool(self) -> None:
-        """Makes the state whole in its own folder, so that it can be moved."""
+        """Links pooled pieces into the state's own folder, so that the state can be moved."""
         for name in self.content["files"]:
             if (pooled := self._file(name)) != self.path / name:
                 (self.path / name).parent.mkdir(exist_ok=True)
                 _commit.link(pooled, self.path / name)
 
     def read_arrays(self) -> Arrays:
-        """They are maps of the files, so whoever keeps one must copy it."""
+        """Returns the arrays as memory maps of the files, so whoever keeps one must copy it."""
         _seam.fetch(self.path)
         arrays: dict[str, Any] = {
             key: ShardedArray(self.path / SHARDED, each["name"], tuple(each["shape"]))
@@ -113,7 +113,7 @@ class State:
         return arrays
 
     def _file(self, name: str) -> Path:
-        """In a copy of a bucket's folder, the pieces are in a pool beside the state."""
+        """Returns a file's path. In a copy of a bucket's folder, pieces lie beside the state."""
         path, pool = self.path / name, self.content.get("pool")
         pooled = self.path.parent / pool / path.name if pool else path
         return pooled if not path.exists() and pooled.exists() else path
@@ -127,7 +127,7 @@ def write_state(
     shards: Path | None = None,
     digests: Mapping[str, str] | None = None,
 ) -> None:
-    """`digests` are those of the arrays that later states are likely to have too."""
+    """Writes a state. `digests` has those of the arrays that are likely to stay unchanged."""
     with _commit.committing(path) as staged:
         staged.mkdir()
         arrays = dict(arrays)
@@ -145,7 +145,7 @@ def write_state(
 def _put_steady(
     arrays: Arrays, digests: Mapping[str, str], pieces: _pieces.Pieces, staged: Path
 ) -> dict[str, str]:
-    """Takes them out of `arrays`. Returns the files of those that are alone in one."""
+    """Moves the arrays in `digests` to pieces. Returns the file of each that has its own."""
 
     def put(digest: str, contents: Arrays) -> str:
         return pieces.put(
@@ -161,7 +161,7 @@ def _put_steady(
 
 
 def _put_growing(arrays: Arrays, pieces: _pieces.Pieces, staged: Path) -> dict[str, list[str]]:
-    """Leaves only their ends in `arrays`. Returns the files of their starts."""
+    """Moves the starts of growing arrays from `arrays` to pieces, and returns their files."""
     pieced = {}
     for key in [key for key in arrays if key.endswith(_codec.GROWS)]:
         if parts := list(_pieces.cut(arrays[key])):
@@ -210,5 +210,8 @@ def _versions_that_fit(document: dict[str, Any]) -> list[int]:
 
 
 def _checksum(body: str, version: int) -> int:
-    """Since version 3 it covers the version, so that a flipped digit there is seen as damage."""
+    """Returns the checksum of a document's body.
+
+    Since version 3 it covers the version, so that a flipped digit there is seen as damage.
+    """
     return zlib.crc32(body.encode(), version if version >= 3 else 0)

@@ -9,7 +9,10 @@ FOLDER = "kept"
 
 
 class KeptFiles:
-    """Files go by their paths below `root`. They are links where the file system has them."""
+    """The Keras files kept for some states, as links where the file system has them.
+
+    Files are named by their paths below `root`.
+    """
 
     def __init__(self, store: Path, root: Path) -> None:
         self._store, self._folder, self._root = store, store / FOLDER, root
@@ -25,7 +28,7 @@ class KeptFiles:
                     _commit.link((self._root / file).resolve(), staged / file)
 
     def put_back(self, state: str) -> None:
-        """Also takes away the files that only other states have, which those keep."""
+        """Puts a state's Keras files back, and removes those kept only for other states."""
         if not (own := self._folder / state).exists():
             return
         kept = (each for each in self._folder.glob("*/**/*") if each.is_file())

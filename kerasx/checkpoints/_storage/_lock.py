@@ -61,7 +61,7 @@ def is_taken(path: Path) -> bool:
 
 
 def _lock_patiently(file: BinaryIO) -> None:
-    """Another process's `is_taken` holds the lock for a moment."""
+    """Takes the lock with retries, as another process's `is_taken` holds it for a moment."""
     for _ in range(10):
         with contextlib.suppress(BlockingIOError, PermissionError):
             return _lock(file)
@@ -77,12 +77,16 @@ def _lock(file: BinaryIO, is_shared: bool = False) -> None:
     else:
         import fcntl
 
-        # Not `lockf`, which is lost if the process so much as copies the folder.
+        # `flock` is used because a `lockf` lock is lost if the process so much as copies the
+        # folder.
         fcntl.flock(file, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 def _let_go_in_child() -> None:
-    """A forked data worker can outlive a killed run, and must not keep its lock."""
+    """Closes the locks that a forked child has inherited.
+
+    A forked data worker can outlive a killed run, and must not keep its lock.
+    """
     while Lock._held:
         Lock._held.popitem()[1].close()
 

@@ -51,16 +51,16 @@ class Pieces:
         self.written: dict[str, Checksums] = {}
         self._sources: Sequence[tuple[Path, dict[str, Checksums]]] = []
         self._fall_back: Path | None = None
-        # The files that are known to be sound, by their inodes and times.
+        # This set has the inodes and times of the files that are known to be sound.
         self._sound: set[tuple[int, int]] = set()
 
     def begin(self, sources: Sequence[tuple[Path, dict[str, Checksums]]], shares: bool) -> None:
-        """`sources` are the last states with their files. `shares` allows links to the newest."""
+        """Starts a state. `sources` has the last states; `shares` allows links to the newest."""
         self.written, self._sources = {}, sources
         self._fall_back = sources[-1][0] if sources and not shares else None
 
     def put(self, name: str, staged: Path, write: Callable[[Path], object]) -> str:
-        """`name` must stand for the contents. Returns the piece's path within the state."""
+        """Adds a piece, and returns its path in the state. `name` must identify the contents."""
         name = f"{FOLDER}/{name}"
         if name not in self.written:
             (path := staged / name).parent.mkdir(exist_ok=True)

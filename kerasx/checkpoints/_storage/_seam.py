@@ -17,14 +17,14 @@ class Limits:
 
 
 class Storage:
-    """The local disk, on which a file lasts once it is committed. So there is nothing to do."""
+    """The local disk. A committed file is safe there, so these methods have nothing to do."""
 
     def for_reading(self, path: Path, store: Path) -> tuple[Path, bool]:
         """Where to read the run at `path`, whose states are in `store`, and whether to refresh."""
         return path, False
 
     def refresh(self, folder: Path, depth: float = 0) -> None:
-        """Makes a folder show what lasts in it: its states, and `depth` levels of other folders."""
+        """Updates a folder from the storage: its states, and `depth` levels of other folders."""
 
     def fetch(self, *paths: Path) -> None:
         """Makes files, or all in folders, readable. Before that, only their names are sure."""
@@ -37,7 +37,7 @@ class Storage:
         return lambda: None
 
     def publish(self) -> None:
-        """Starts to make all that has been committed or deleted last."""
+        """Starts to send everything that has been committed or deleted to the storage."""
 
     def wait(self, stopped_at: Callable[[], float | None] = lambda: None) -> None:
         """Publishes, and waits until that is done.
@@ -53,12 +53,12 @@ class Storage:
         return []
 
     def name_of(self, path: Path) -> Path | str:
-        """What users know a path as."""
+        """Returns the path or URL by which users know a local path."""
         return path
 
 
 LOCAL = Storage()
-# The storages that aren't local, by the folders that stand in for them.
+# This maps each local mirror folder to the storage that it stands in for.
 mirrors: dict[Path, Storage] = {}
 
 
@@ -69,6 +69,6 @@ def storage_of(path: Path) -> Storage:
 
 
 def fetch(*paths: Path) -> None:
-    """The paths must have one storage."""
+    """Makes the paths readable. They must all belong to one storage."""
     if paths:
         storage_of(paths[0]).fetch(*paths)

@@ -17,7 +17,8 @@ LOCK = "kerasx.lock"
 DAMAGED = ".damaged"
 _STATE = re.compile(r"(?:phase-(\d+)-)?epoch-(\d+)-step-(\d+)", re.ASCII)
 
-# For a store, the finished phase that this process is passing. The script must not see later ones.
+# For each store, this has the finished phase that the process is passing through, because the
+# script must not see later phases.
 _horizons: dict[Path, int] = {}
 
 
@@ -26,7 +27,7 @@ class AllDamagedError(CheckpointError):
 
 
 class Age(NamedTuple):
-    """States sort by this. The step comes before the epoch, which `initial_epoch` can set back."""
+    """The sort key of states. The step comes first, as `initial_epoch` can set the epoch back."""
 
     phase: int
     step: int
@@ -66,11 +67,11 @@ class Store:
         return self.origin_file.exists() or bool(self.states())
 
     def states(self) -> list[Path]:
-        """Oldest first."""
+        """Returns the folders of the states, oldest first."""
         return sorted(filter(is_state, self.folder.glob("*epoch-*")), key=age_of)
 
     def states_so_far(self) -> list[Path]:
-        """Those that the script would have saved by now, had it never been stopped."""
+        """Returns the states that the script would have saved by now, had it never been stopped."""
         horizon = _horizons.get(self.folder.resolve(), float("inf"))
         return [path for path in self.states() if age_of(path).phase <= horizon]
 
@@ -133,7 +134,8 @@ def sound_states(paths: Iterable[Path]) -> Iterator[State]:
             state = State.open(path)
             state.verify()
         except (DamagedError, FileNotFoundError) as damage:
-            if path.exists():  # Otherwise a running process has just pruned it.
+            # A state that is gone isn't damaged: a running process has just pruned it.
+            if path.exists():
                 damages.append(DamagedError(damage))
             continue
         found = True

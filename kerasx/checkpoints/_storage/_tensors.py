@@ -10,7 +10,10 @@ import numpy as np
 
 
 def is_tensor(value: object) -> bool:
-    """PyTorch's count on any backend, since its samplers and loaders serve them all."""
+    """Returns whether a value is a tensor of the backend or of PyTorch.
+
+    PyTorch's tensors count on any backend, since its samplers and loaders serve them all.
+    """
     from kerasx._model import _arrays
 
     return _is_torch(value) or (_arrays.is_array(value) and not isinstance(value, np.ndarray))
@@ -68,7 +71,8 @@ def from_numpy(values: np.ndarray, torch_device: str = "", jax_key: str = "") ->
 def dtype_named(name: str) -> np.dtype:
     if not name.isidentifier() or hasattr(np, name):
         return np.dtype(name)
-    import ml_dtypes  # It takes longer to import than `kerasx show` takes to run.
+    # The import is late because it takes longer than all the rest of `kerasx show`.
+    import ml_dtypes
 
     return np.dtype(getattr(ml_dtypes, name, name))
 

@@ -15,7 +15,7 @@ _URL = re.compile(r"(?P<chain>(?:\w+::)*)(?P<protocol>\w{2,})://(?P<host>[^/]*)/
 
 
 def to_local(name: str, path: str, storage_options: Options = None) -> str:
-    """For a URL, the path that stands in for it. `name` is the argument's. Uses no network."""
+    """Returns the local path that stands in for a URL, offline. `name` is the argument's name."""
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(
             "`storage_options` must be a dict of arguments for the fsspec driver. "

@@ -33,7 +33,7 @@ class Writer:
             except BaseException as failure:
                 self._failure = failure
 
-        # Not a daemon: a process that exits finishes the write first.
+        # The thread is not a daemon, so that a process that exits finishes the write first.
         thread = threading.Thread(target=run, name="kerasx-checkpoint")
         thread.start()
         self._thread = thread

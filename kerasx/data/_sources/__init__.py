@@ -18,7 +18,7 @@ __all__ = ["Source", "adapt", "is_data_loader", "is_tf_dataset"]
 
 
 def adapt(source: Any, shuffle: bool, trained: Callable[[], Position | None]) -> Source:
-    """`trained` tells how far training has come, while there is any."""
+    """Wraps data in a `Source`. `trained` tells how far training has come, while there is any."""
     if isinstance(source, Source):
         return source
     if isinstance(source, keras.utils.PyDataset) and not isinstance(source, Feed):
@@ -58,7 +58,7 @@ def is_data_loader(value: object) -> bool:
 
 
 def _is_instance(value: object, module: str, *names: str) -> bool:
-    """Imports nothing: whoever has such an object has imported its package."""
+    """Like `isinstance`, but imports nothing: whoever has the object has imported its package."""
     kind: Any = sys.modules.get(module)
     for name in names:
         kind = getattr(kind, name, None)
@@ -99,7 +99,7 @@ class GrainSource(Source):
 
 
 class FunctionSource(DrawnSource):
-    """A source of its own for each pass."""
+    """A source whose function makes new data for each pass."""
 
     def __init__(self, function: Callable[[int], Any], adapt: Callable[[Any], Source]) -> None:
         super().__init__(function, adapt)
@@ -119,5 +119,8 @@ class FunctionSource(DrawnSource):
 
 
 def _own_pass(made: Source, number: int) -> int:
-    """An object that was made for a pass has no earlier ones to catch up on."""
+    """Returns which of its own passes to read from a newly made source.
+
+    An object that was made for a pass has no earlier ones to catch up on.
+    """
     return 0 if made.remembers_passes else number

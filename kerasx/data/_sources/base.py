@@ -10,18 +10,18 @@ import keras
 from kerasx import _keras
 from kerasx._model import _generators
 
-# Names a stream of random numbers.
+# A `Key` names a stream of random numbers.
 Key = tuple[int, ...]
 
 _END = object()
 
 
 class Source(abc.ABC):
-    # Whether a pass depends on the object's having gone through the passes before it.
+    # This says whether a pass depends on the object having gone through the earlier passes.
     remembers_passes = False
-    # Whether it gets to a position without reading what comes before.
+    # This says whether the source gets to a position without reading what comes before.
     jumps = False
-    # Whether going back to a finished pass means making its data again.
+    # This says whether going back to a finished pass means making its data again.
     is_drawn_anew = False
 
     @abc.abstractmethod
@@ -37,7 +37,7 @@ class Source(abc.ABC):
         return {"length": self.length(number, seed)}
 
     def vary(self, batch: Any) -> Any:
-        """A batch like this one, but for each dimension that is known to vary."""
+        """Returns a batch like this one, with another size in each dimension known to vary."""
         return batch
 
 

@@ -11,7 +11,7 @@ class DrawnSource(Source):
     is_drawn_anew = True
 
     def __init__(self, function: Callable[[int], Any], adapt: Callable[[Any], Source]) -> None:
-        self.key: Key = ()  # That of the data at hand.
+        self.key: Key = ()  # This is the key of the data that was drawn last.
         self.is_one_shot = self.is_spent = False
         self._function, self._adapt = function, adapt
         self._source: Source | None = None

@@ -15,8 +15,9 @@ _RECENT_BYTES = 32 << 20
 
 
 class TFDataSource(Source):
-    """`shuffle` draws its order by how many iterators the dataset has had, and can't go back.
+    """A source for a `tf.data` dataset.
 
+    `shuffle` draws its order by how many iterators the dataset has had, and can't go back.
     So pass `n` is the dataset's `n`th iterator, and the batches last read are kept: Keras looks at
     a few before training, and prefetches some that a stopped `fit` has not trained on.
     """
@@ -100,7 +101,10 @@ class TFDataSource(Source):
 
 
 def _size(batch: Any) -> int:
-    """Rough: ragged parts and strings count as a megabyte, and tiny parts as their overhead."""
+    """Estimates a batch's size in bytes.
+
+    Ragged parts and strings count as a megabyte, and tiny parts as their overhead.
+    """
     sizes = (
         part.shape.num_elements() * part.dtype.size
         if part is not None and part.shape.is_fully_defined() and part.dtype.is_numeric

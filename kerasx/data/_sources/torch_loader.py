@@ -54,7 +54,7 @@ class DataLoaderSource(Source):
         start_worker = functools.partial(_start_worker, shelter, loader.worker_init_fn)
         if not self.jumps:
             loader = copy.copy(loader)
-            # Workers that stay would carry their generators from pass to pass.
+            # Persistent workers would carry their generators from pass to pass.
             vars(loader).update(persistent_workers=False, worker_init_fn=start_worker)
             return replay(_sheltered(seeded_iterator(loader, key), shelter), start)
         with _generators.seeded(key):
@@ -66,7 +66,8 @@ class DataLoaderSource(Source):
             sampler=range(start, len(plan)),
             collate_fn=_unchanged,
             worker_init_fn=start_worker,
-            generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
+            # Without its own generator, the loader would draw from the one that dropout uses.
+            generator=torch.Generator(),
             multiprocessing_context=loader.multiprocessing_context,
             **{name: getattr(loader, name) for name in options},
         )
@@ -105,7 +106,7 @@ class _PlannedBatches:
 def _sheltered(batches: Iterable[Any], shelter: Shelter) -> Iterator[Any]:
     close = shelter.closer()
     try:
-        # This name keeps the workers until the shelter is closed, and `yield from` would not.
+        # This variable keeps the workers alive until the shelter is closed, unlike `yield from`.
         iterator = iter(batches)
         for batch in iterator:  # noqa: UP028
             yield batch

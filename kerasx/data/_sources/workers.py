@@ -21,14 +21,14 @@ _BEFORE_POOLS = 20
 
 
 class Shelter:
-    """A worker that has entered it obeys SIGTERM only once its parent has no more use for it."""
+    """Makes a data worker obey SIGTERM only once its parent has no more use for it."""
 
     def __init__(self) -> None:
         self._reader, self._writer = multiprocessing.Pipe(duplex=False)
         _keep_garbage_from_children()
 
     def closer(self, end_workers: Callable[[], None] = lambda: None) -> Callable[[], Any]:
-        """The parent's function to be done with the workers. It is called at exit at the latest."""
+        """Returns the parent's function to let the workers end. It runs at exit at the latest."""
 
         def close() -> None:
             self._writer.send_bytes(b"")
@@ -37,7 +37,10 @@ class Shelter:
         return multiprocessing.util.Finalize(None, close, exitpriority=_BEFORE_POOLS)
 
     def enter(self) -> None:
-        """A program that the worker starts would inherit a signal mask, but not these handlers."""
+        """Installs the signal handlers in a worker.
+
+        A program that the worker starts would inherit a signal mask, but not these handlers.
+        """
         parent = multiprocessing.parent_process()
         if parent is None or not hasattr(os, "register_at_fork"):
             return
@@ -51,7 +54,7 @@ class Shelter:
         threading.Thread(target=self._watch, args=(parent, signals), daemon=True).start()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        """It leaves the signal to `_watch`, as it may never run in a worker that waits for work."""
+        """Does nothing: `_watch` acts, as a handler may never run in a worker waiting for work."""
 
     def _watch(self, parent: multiprocessing.process.BaseProcess, signals: int) -> None:
         while parent.sentinel not in multiprocessing.connection.wait([parent.sentinel, signals]):
@@ -78,6 +81,9 @@ def _unblock() -> None:
 
 @functools.cache
 def _keep_garbage_from_children() -> None:
-    """A forked child that collected its parent's TensorFlow iterators would wait for ever."""
+    """Keeps forked children from collecting their parent's garbage.
+
+    A forked child that collected its parent's TensorFlow iterators would wait for ever.
+    """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)

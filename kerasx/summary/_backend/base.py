@@ -18,17 +18,18 @@ class Outlet(abc.ABC):
 
     def __init__(self) -> None:
         self.is_traced = False
-        self.has_native = False  # Whether the step calls the backend's own summary functions.
+        # This says whether the step calls the backend's own summary functions.
+        self.has_native = False
         self._values: dict[Series, Any] = {}
         self._warned: set[str] = set()
 
     def begin(self, model: keras.Model) -> None:
-        """Comes before each call."""
+        """Prepares for a call of the function."""
         self._values, self.is_traced = {}, not model.run_eagerly
 
     @abc.abstractmethod
     def send(self, series: Series, value: Any) -> None:
-        """Is called within the step, perhaps as it is traced."""
+        """Takes a value from within the step, perhaps while the step is traced."""
 
     def calling(
         self, function: Function, is_recording: bool, has_run: bool
@@ -36,11 +37,11 @@ class Outlet(abc.ABC):
         return contextlib.nullcontext()
 
     def recorded(self, step: Function) -> Function:
-        """The step of the function that records."""
+        """Wraps a step for use in the function that records summaries."""
         return lambda *arguments: step(*arguments)
 
     def receive(self, result: Any, unsent: set[Series]) -> None:  # noqa: B027
-        """Comes after a call that records. The `unsent` were seen in other calls only."""
+        """Takes the result of a call that records. The `unsent` were seen in other calls only."""
 
     def collect(self) -> list[tuple[int, Summary]]:
         values = self._values.items()

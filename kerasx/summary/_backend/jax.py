@@ -11,7 +11,7 @@ from kerasx._fit._hooks import Function
 from kerasx.summary._backend.base import Outlet
 from kerasx.summary._encoding import Series, Summary
 
-# This is part of the key of JAX's traces, so that a `jit` within a step is traced for each use too.
+# The context is part of the key of JAX's traces, so a `jit` within a step is traced for each use.
 _context = jax.make_user_context(None)
 
 
@@ -21,7 +21,8 @@ class BackendOutlet(Outlet):
         self._keys: dict[int, object] = {}
 
     def send(self, series: Series, value: Any) -> None:
-        is_alone = keras.distribution.distribution() is None  # Several devices have no order.
+        # JAX can't order callbacks across several devices.
+        is_alone = keras.distribution.distribution() is None
         jax.debug.callback(functools.partial(self._keep, series), value, ordered=is_alone)
 
     def calling(

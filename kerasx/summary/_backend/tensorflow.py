@@ -45,7 +45,7 @@ class BackendOutlet(Outlet):
     def calling(
         self, function: Function, is_recording: bool, has_run: bool
     ) -> contextlib.AbstractContextManager[Any]:
-        # A traced step has no more use for the catcher, and leaving that costs a flush.
+        # A traced step has no more use for the catcher, and leaving the catcher costs a flush.
         if self.is_traced and has_run and not is_recording:
             return contextlib.nullcontext()
         return self._catcher.as_default(functools.partial(self._hear_native, is_recording))

@@ -17,7 +17,7 @@ from kerasx.checkpoints._foreign._tf2.graph import Node
 def in_doubt(
     model: keras.Model, saved: list[Node], pairs: dict[keras.Layer, Node]
 ) -> list[keras.Layer]:
-    """Those of `pairs`, made by order, that would fit as well if two of them were swapped.
+    """Returns the layers in `pairs`, which were paired by order, that could have been swapped.
 
     `saved` is all the saved model's layers, with or without weights.
     """
@@ -56,7 +56,7 @@ def _first_names(layer: keras.Layer, node: Node) -> _Names:
 
 
 def _agree(first: _Names, second: _Names) -> bool | None:
-    """Whether the names bear out the order, as automatic ones count up. None if they can't say."""
+    """Whether automatic names, which count up, confirm the order. None if they can't tell."""
     own, saved = zip(first, second, strict=True)
     own_kinds, saved_kinds = ([kind for kind, _ in each] for each in (own, saved))
     if own[0] == own[1] or saved[0] == saved[1] or sorted(own_kinds) != sorted(saved_kinds):

@@ -48,7 +48,7 @@ def describe(path: Path) -> Checkpoint:
 
 
 def in_folder(folder: Path) -> list[Checkpoint]:
-    """Oldest first. An epoch that isn't known is 0."""
+    """Returns a folder's TensorFlow checkpoints, oldest first. An unknown epoch is 0."""
     if prefix_of(folder) == folder / _IN_SAVED_MODEL:
         [epoch] = _epochs([folder.name]) or [0]
         return _with_stats(folder, [Checkpoint(epoch, None, {}, folder)])
@@ -75,7 +75,10 @@ def _numbered(paths: list[Path]) -> list[tuple[tuple[float, ...], Checkpoint]]:
 
 
 def _epochs(names: list[str]) -> list[int]:
-    """Empty unless the names say which they are. A bare number is the version of an export."""
+    """Returns the epochs in the names, or an empty list if the names don't show them.
+
+    A bare number is the version of an export, and not an epoch.
+    """
     try:
         epochs = _numbering.epochs_in(names)
     except CheckpointError:
@@ -84,7 +87,10 @@ def _epochs(names: list[str]) -> list[int]:
 
 
 def _counter(paths: list[Path]) -> str | None:
-    """What numbers them, if not the epoch: a `CheckpointManager`'s saves, an Estimator's steps."""
+    """Returns the counter that numbers the checkpoints, if that isn't the epoch.
+
+    A `CheckpointManager` counts its saves, and an Estimator counts its steps.
+    """
     for path in paths if re.search(r"-\d+$", paths[0].name) else ():
         try:
             keys = [key.partition("/")[0] for key in reader_of(path).shapes]
@@ -97,7 +103,10 @@ def _counter(paths: list[Path]) -> str | None:
 
 
 def _with_stats(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """It speaks of the newest. An epoch in a name wins, as the two aren't written at one time."""
+    """Gives the newest checkpoint the epoch in the folder's `STATS` file.
+
+    An epoch in the checkpoint's name wins, because the two aren't written at the same time.
+    """
     path = folder / STATS
     if not checkpoints or not path.exists():
         return checkpoints

@@ -16,7 +16,7 @@ from kerasx.checkpoints._storage._format import DamagedError
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _PATTERN = re.compile(r"[\[\]*?\\]")
-# Children that hold no weights of a model's, or only those that it also holds elsewhere.
+# These children hold no weights of a model, or only weights that it also holds elsewhere.
 _NO_WEIGHTS = re.compile(
     r"(non_trainable_|trainable_)?variables|keras_api|signatures|root|save_counter|states|_states"
     r"|estimator_global_step|_random_generator|_?metrics|_?layer_metrics|_?train_counter"
@@ -31,10 +31,10 @@ class Node:
     """An object: a layer, an optimizer, a list, a dict or a variable."""
 
     children: dict[str, "Node"] = dataclasses.field(default_factory=dict)
-    key: str | None = None  # A variable's tensor.
-    name: str = ""  # A variable's name in Keras 2, such as `dense_1/kernel`.
+    key: str | None = None  # This is the key of a variable's tensor.
+    name: str = ""  # This is a variable's name in Keras 2, such as `dense_1/kernel`.
     shape: tuple[int, ...] = ()
-    # Those of an optimizer from before Keras 2.11: their names, variables, and own nodes.
+    # An optimizer from before Keras 2.11 lists each slot's name, variable and own node here.
     slots: list[tuple[str, "Node", "Node"]] = dataclasses.field(default_factory=list)
 
     @property
@@ -99,7 +99,10 @@ class Reader:
         return self._guarded(self._reader.get_tensor, key)
 
     def root(self) -> Node:
-        """Without a graph, as an Estimator's saver wrote them, the variables are its children."""
+        """Returns the root node.
+
+        Without a graph, as an Estimator's saver wrote them, the variables are the root's children.
+        """
         from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
         if not self.has_graph:

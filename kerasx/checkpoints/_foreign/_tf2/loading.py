@@ -145,7 +145,7 @@ def saved_scalar(path: Path, *labels: str) -> float | None:
 
 
 def _newest(path: Path) -> list[Path]:
-    """Several, where a folder's newest epoch has one for each part of a model."""
+    """Returns the newest checkpoint, or several if the newest epoch has one per model part."""
     if files.prefix_of(path):
         return [path]
     if not path.is_dir() or not (found := files.in_folder(path)):
@@ -204,7 +204,7 @@ def _choose(
 
 
 def _objects(reader: Reader, root: Node, key: str | None) -> dict[str, Node]:
-    """Those that may be the model: what was saved, or what it holds by name."""
+    """Returns the objects that may be the model: what was saved, or what that holds by name."""
     if key is None:
         held = _held(root) if reader.has_graph else {}
         return {name: node for node, name in reversed([(root, ""), *held.items()])}
@@ -220,7 +220,10 @@ def _objects(reader: Reader, root: Node, key: str | None) -> dict[str, Node]:
 
 
 def _held(root: Node, depth: int = 2) -> dict[Node, str]:
-    """Nothing of a functional or sequential model, one of whose layers might pass for the whole."""
+    """Returns the objects with weights that `root` holds, each with its key.
+
+    A functional or sequential model gives none, as one of its layers might pass for the whole.
+    """
     found: dict[Node, str] = {}
     for label, node in root.parts().items() if depth and "layer-0" not in root.children else ():
         if node.children and node.weights():

@@ -11,7 +11,7 @@ from kerasx._model import _optimizers, _places
 from kerasx._model._named_optimizers import leaves
 from kerasx.checkpoints._foreign._tf2.graph import Node
 
-# Keras 3's name for a slot, by its name before 2.11, or that of its list since.
+# This gives Keras 3's name for a slot, from its name before 2.11 or its list's name since.
 _SLOTS = {
     **dict.fromkeys(("m", "momentum", "momentums", "_momentums"), "momentum"),
     **dict.fromkeys(("v", "rms", "_velocities"), "velocity"),
@@ -26,7 +26,7 @@ Pairs = list[tuple[keras.Variable, Node]]
 
 
 def pair(model: keras.Model, root: Node, own: Node, weights: Pairs) -> Pairs | None:
-    """The variables of the model's optimizer, which it builds. None unless all have their state."""
+    """Builds the model's optimizer and pairs its variables. Returns None unless all were saved."""
     updaters = leaves(model.optimizer)
     if len(updaters) != 1 or not isinstance(optimizer := updaters[0], _CARRIED):
         return None
@@ -109,7 +109,10 @@ def _slot_nodes(optimizer: Node) -> list[Node]:
 
 
 def _is_of_kind(node: Node, optimizer: keras.Optimizer) -> bool:
-    """Slots of one name mean different things in different optimizers."""
+    """Returns whether the saved optimizer is of the same class as `optimizer`.
+
+    Slots of one name mean different things in different optimizers.
+    """
     named = [*_slot_nodes(node), *node.walk(everything=True)]
     kinds = {match[1].removesuffix("W") for each in named if (match := _KINDS.match(each.name))}
     return kinds <= {kind.__name__ for kind in _CARRIED if isinstance(optimizer, kind)}

@@ -12,25 +12,26 @@ from kerasx.checkpoints._foreign._names import is_automatic
 from kerasx.checkpoints._foreign._tf2 import branches
 from kerasx.checkpoints._foreign._tf2.graph import Node
 
-# What Keras 2 called it, where Keras 3 has another name.
+# This gives Keras 2's name for a variable that has another name in Keras 3.
 _RENAMED = {"kernel": "depthwise_kernel"}
 
 
 @dataclasses.dataclass
 class Pairing:
-    """A model's variables against those below one node."""
+    """The result of pairing a model's variables with those below one node."""
 
     pairs: list[tuple[keras.Variable, Node]] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
-    # The layers that may have changed places, each with the place and the node that it has got.
+    # These layers may have changed places. Each comes with the place and the node it was given.
     doubts: list[tuple[keras.Layer, str, Node]] = dataclasses.field(default_factory=list)
-    mapped: set[str] = dataclasses.field(default_factory=set)  # Those of `names` that were found.
+    # These are the entries of `names` that were found.
+    mapped: set[str] = dataclasses.field(default_factory=set)
 
 
 def pair(
     model: keras.Layer, node: Node, by_names: bool, partial: bool, names: Mapping[str, str]
 ) -> Pairing:
-    """A layer's own variables are paired all together, or not at all."""
+    """Pairs a model's variables with saved ones. A layer's own are all paired, or none is."""
     pairing = Pairing()
     walk = _Walk(pairing, partial, names)
     found = dict(_by_names(model, node) if by_names else walk.visit(model, node))
@@ -103,7 +104,7 @@ class _Walk:
                 yield child, found
 
     def _in_graph(self, model: keras.Model, root: Node) -> Iterator[tuple[keras.Layer, Node]]:
-        """By the names that someone chose, and the rest in order.
+        """Pairs layers by the names that someone chose, and the rest in order.
 
         Automatic names depend on what else the process has built, but the order can change too,
         where a branch has more or fewer operations in Keras 3.
@@ -129,7 +130,7 @@ class _Walk:
         rest = {}
         for layer, node in in_order:
             is_renamed = not any(is_automatic(name, layer) for name in (layer.name, names[node]))
-            # Another name in another place is another layer.
+            # A saved layer with another name in another place is taken for another layer.
             is_moved = layers.index(layer) != nodes.index(node)
             if not (is_renamed and (self._partial or is_moved)):
                 rest[layer] = node
@@ -139,7 +140,10 @@ class _Walk:
 
 
 def _layer_name(node: Node) -> str:
-    """The scope that its variables' names share. Empty for a nested model, which may have none."""
+    """Returns the scope that the names of a node's variables share.
+
+    The result is empty for a nested model, which may have no scope.
+    """
     scopes = [each.name.split("/")[:-1] for each in node.weights()]
     is_leaf = any(each.key for each in node.parts().values())
     if "layer-0" in node.children or not all(scopes):

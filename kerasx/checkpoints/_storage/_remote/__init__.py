@@ -1,1 +1,1 @@
-"""Runs in object stores. `docs/cloud.md` describes them."""
+"""Runs that are saved in buckets. `docs/cloud.md` describes them."""

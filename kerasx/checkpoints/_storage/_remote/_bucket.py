@@ -9,11 +9,11 @@ from typing import Any
 
 from kerasx.checkpoints._checkpoint import CheckpointError
 
-# Whatever a driver says of an object that changes when the object does.
+# A `Stamp` is whatever a driver says of an object that changes when the object does.
 Stamp = tuple[Any, ...]
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# These have no folders. Asked for one, their drivers would make the bucket.
+# These protocols have no folders. Asked to make one, their drivers would make the bucket.
 _OBJECT_STORES = {*_EXTRAS, "abfs", "abfss", "az"}
 
 
@@ -22,7 +22,7 @@ class BucketError(CheckpointError):
 
 
 class Url(str):
-    """A checkpoint's `path`. It knows how to get there, but no copy or print of it does."""
+    """A checkpoint's URL. It carries its `storage_options`, but no copy or print of it does."""
 
     storage_options: Mapping[str, Any] = {}
 
@@ -32,7 +32,10 @@ class Url(str):
 
 @dataclasses.dataclass
 class Bucket:
-    """A missing object is a `FileNotFoundError`, and any other failure a `BucketError`."""
+    """Reads and writes the objects of one bucket.
+
+    A missing object is a `FileNotFoundError`, and any other failure a `BucketError`.
+    """
 
     protocol: str
     host: str
@@ -58,7 +61,7 @@ class Bucket:
     def list(self, key: str) -> dict[str, Stamp | None]:
         """What is directly in a folder, by name. A folder has no stamp.
 
-        fsspec's own ways to list a tree pass over errors, and so take an outage for an empty store.
+        fsspec's own ways to list a tree pass over errors, and take an outage for an empty folder.
         """
         try:
             with self._calling("list", key) as path:
@@ -74,7 +77,10 @@ class Bucket:
         return {name: stamp for name, stamp in found.items() if Path(name).name == name}
 
     def check_exists(self) -> None:
-        """A missing bucket lists as empty. Keys for one folder of it may not be allowed to ask."""
+        """Raises if the bucket doesn't exist, since a missing bucket lists as empty.
+
+        Other errors are ignored, because credentials for one folder may not be allowed to ask.
+        """
         try:
             with contextlib.suppress(BucketError), self._calling("reach", "") as path:
                 if self.protocol in _OBJECT_STORES:

@@ -14,7 +14,7 @@ THREADS = 8
 
 @dataclasses.dataclass
 class Contents:
-    """Whoever changes it holds its lock.
+    """What a bucket is known to hold. Whoever changes this record must hold its lock.
 
     Attributes:
         stamps: The objects.
@@ -30,11 +30,11 @@ class Contents:
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def states_in(self, store: Key) -> list[Key]:
-        """Oldest first."""
+        """Returns a store's states, oldest first."""
         return sorted((each for each in self.pools if each.parent == store), key=_store.age_of)
 
     def next_pool(self, store: Key) -> str:
-        """The two newest states must have no object in common."""
+        """Returns the pool for the next state, so that the two newest have no object in common."""
         used = [self.pools[each] for each in self.states_in(store)[-1:]]
         return next(pool for pool in _layout.POOLS if pool not in used)
 
@@ -46,7 +46,7 @@ class Contents:
 
 
 def list_tree(bucket: Bucket, top: Key, depth: float) -> dict[Key, Stamp | None]:
-    """Lists all that `is_listed` says. Folders that it doesn't go into have no stamp."""
+    """Lists the files that `is_listed` accepts. A folder that isn't entered has no stamp."""
     found: dict[Key, Stamp | None] = {}
     folders = [top]
     with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:

@@ -20,12 +20,12 @@ from kerasx.checkpoints._storage._remote._round import Change, Claim
 from kerasx.checkpoints._storage._remote._uploader import Uploader
 from kerasx.checkpoints._storage._seam import Limits, Storage
 
-# A file holds this until it is fetched. It can be listed, linked and deleted like the real one.
+# A file holds this text until it is fetched, so it can be listed, linked and deleted as usual.
 _STUB = b"This file is in the bucket."
 # Old Keras files that wait for their upload are kept while they are this few or this small.
 _BACKLOG_FILES, _BACKLOG_BYTES = 4, 1 << 30
 
-# Files are replaced and never edited, so this tells them apart. Links to one file have the same.
+# An `Identity` tells files apart, as they are replaced and never edited. Links share one.
 Identity = tuple[int, int, int]
 
 
@@ -44,13 +44,13 @@ class Mirror(Storage):
         self._uploader = Uploader(bucket, self._contents)
         self._claims: list[Claim] = []
         self._claims_made, self._is_aside = 0, is_aside
-        # The files as they were when they were last published, or taken from the bucket.
+        # This has each file's identity when it was last published, or taken from the bucket.
         self._seen: dict[Key, Identity] = {}
         self._lock = threading.RLock()
 
     @classmethod
     def of(cls, bucket: Bucket, is_aside: bool = False) -> "Mirror":
-        """A second one, aside, serves readers while the first is being written to."""
+        """Returns the bucket's mirror. A second, `is_aside`, serves readers during writes."""
         for each in list(_seam.mirrors.values()):
             if isinstance(each, cls) and (each.bucket, each._is_aside) == (bucket, is_aside):
                 return each
@@ -113,7 +113,8 @@ class Mirror(Storage):
 
     def _place_pieces(self, state: Key, cached: dict[Key, Key]) -> None:
         content = {}
-        with contextlib.suppress(CheckpointError):  # Whoever opens the state hears of it.
+        # The error is reported later, when the state is opened for use.
+        with contextlib.suppress(CheckpointError):
             content = _format.State.open(self.folder / state).content
         self._contents.pools[state] = pool = content.get("pool", "")
         for file in (state / name for name in content.get("files", ()) if pool in _layout.POOLS):
@@ -147,7 +148,10 @@ class Mirror(Storage):
     # Writing
 
     def claim(self, folder: Path, root: Path, limits: Limits) -> Callable[[], None]:
-        """A bucket can't tell whether a process lives, so the last to claim a run gets it."""
+        """Makes this process the one writer of `folder`, and returns what ends that.
+
+        A bucket can't tell whether a process lives, so the last to claim a run gets it.
+        """
         if self._is_claimed(key := self._key(folder)):
             return lambda: None
         # A process that is seen to be at work keeps its run.
@@ -174,13 +178,14 @@ class Mirror(Storage):
                 del self._seen[key]
             for key, identity in now.items():
                 if identity != before.get(key):
-                    with contextlib.suppress(FileNotFoundError):  # It has just been deleted.
+                    # The file may just have been deleted.
+                    with contextlib.suppress(FileNotFoundError):
                         changes[key] = self._source_of(key, sent.get(identity))
                         self._seen[key] = identity
             self._uploader.add(changes, claims)
 
     def _source_of(self, key: Key, twin: Key | None) -> Change:
-        """A link, which outlasts the file, or a file in the bucket that has the same bytes."""
+        """Returns what to upload from: a link, which outlasts the file, or an equal object."""
         bundle = _layout.bundle_of(key)
         if twin and (bundle is None or _layout.is_kept(bundle)):
             return twin
@@ -224,7 +229,8 @@ class Mirror(Storage):
     def _walk(self, top: Path) -> Iterator[Path]:
         for folder, inner, names in os.walk(top):
             for name in list(filter(_layout.is_set_aside, inner)):
-                # It is deleted from the bucket, and any of the store's pieces may be the cause.
+                # A damaged state is deleted from the bucket. Any piece in its store may be the
+                # cause, so all of them become suspects.
                 store = self._key(Path(folder))
                 stamps = list(self._contents.stamps)
                 self._contents.suspects.update(n for n in stamps if _layout.store_of(n) == store)
@@ -239,7 +245,7 @@ class Mirror(Storage):
 
     def _delete(self, path: Path) -> None:
         path.unlink()
-        with contextlib.suppress(OSError):  # It ends at the first folder that isn't empty.
+        with contextlib.suppress(OSError):  # The loop ends at the first folder that isn't empty.
             for folder in path.relative_to(self.folder).parents[:-1]:
                 (self.folder / folder).rmdir()
 

@@ -21,7 +21,7 @@ Step = Callable[[], None]
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """A process may write in `folder` as long as the lock there holds its token."""
+    """A process's right to write in `folder`, which lasts while the lock there holds its token."""
 
     folder: Key
     root: Key
@@ -35,18 +35,21 @@ class Claim:
 
 @dataclasses.dataclass
 class Round:
-    """Its steps may be tried again. Each takes what it has done out of `changes`."""
+    """One batch of changes to a bucket.
+
+    Its steps may be tried again. Each takes what it has done out of `changes`.
+    """
 
     bucket: Bucket
     contents: Contents
     changes: dict[Key, Change]
     claims: Iterable[Claim]
-    is_urgent: bool = False  # Whether the process is about to end.
-    # The files, and the newest and the best states, that are not in the bucket yet.
+    is_urgent: bool = False  # A round is urgent when the process is about to end.
+    # These files, and these newest or best states, are not in the bucket yet.
     unsent: list[Key] = dataclasses.field(default_factory=list)
 
     def steps(self, is_behind: Callable[[], bool]) -> Iterator[Step]:
-        """Each file comes before the state that names it, and all come before any deletion."""
+        """Yields the steps in order: each file before the state that names it, deletions last."""
         bundles: dict[Key | None, list[Key]] = collections.defaultdict(list)
         for key in (key for key, source in self.changes.items() if source):
             bundles[_layout.bundle_of(key)].append(key)
@@ -54,7 +57,7 @@ class Round:
         kept = [each for each in bundles if each and _layout.is_kept(each)]
         states = sorted((n for n in bundles if n and n not in kept), key=_store.age_of)
         origins = [key for key in files if key.name == _store.ORIGIN]
-        # A tuner's JSON files say what is finished, and so follow what they speak of.
+        # A tuner's JSON files say what is finished, so they are sent after what they describe.
         records = [key for key in files if key.suffix == ".json" and key not in origins]
         others = [key for key in files if key.suffix != ".json"]
         needed = self._needed(states)
@@ -88,7 +91,7 @@ class Round:
                 )
 
     def _needed(self, states: list[Key]) -> list[Key]:
-        """The newest of each store, and those that it names as the best or as a phase's end."""
+        """Returns each store's newest state, and those it names as the best or as a phase's end."""
         needed = set()
         for store, state in {each.parent: each for each in states}.items():
             record = self._content_of(state).get("series", {}).get(".", {})
@@ -129,7 +132,7 @@ class Round:
 
     def _send_state(self, state: Key, files: list[Key]) -> None:
         contents, document = self.contents, state / _format.DOCUMENT
-        if state in contents.pools:  # It is another state of the same name.
+        if state in contents.pools:  # The bucket has another state of the same name.
             self._remove(document)
             self._forget(key for key in contents.objects if key.is_relative_to(state))
         pool = contents.next_pool(state.parent)
@@ -146,7 +149,7 @@ class Round:
         self._note_sent(objects)
 
     def _delete(self, stores: set[Key], lacking: set[Key]) -> None:
-        """A store that is `lacking` its fall-back keeps the newest outdated state in its place."""
+        """Deletes what is outdated. A store `lacking` its fall-back keeps its newest old state."""
         contents = self.contents
         doomed = {key: _layout.bundle_of(key) for key in self.changes if not self.changes[key]}
         outdated = set(doomed.values())

@@ -20,7 +20,10 @@ def new_folder() -> Path:
 
 @functools.cache
 def _own_folder(process: int) -> Path:
-    """It also clears away what killed processes have left, which may be many gigabytes."""
+    """Makes this process's scratch folder, and deletes those of killed processes.
+
+    Their folders may hold many gigabytes.
+    """
     for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with contextlib.suppress(CheckpointError, OSError):
             if is_taken(lock):

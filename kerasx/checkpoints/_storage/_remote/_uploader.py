@@ -16,7 +16,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 
 
 class Uploader:
-    """One round is under way, and one waits. A later change takes an earlier one's place there."""
+    """Uploads changes to a bucket in the background.
+
+    One round is under way, and one waits. In the waiting round, a later change to a file replaces
+    an earlier one.
+    """
 
     def __init__(self, bucket: Bucket, contents: Contents) -> None:
         self._bucket, self._contents = bucket, contents
@@ -34,7 +38,7 @@ class Uploader:
             self._claims, self._waiting = claims, _merged(self._waiting, changes)
             if self._waiting and self._is_idle.is_set() and not self._failure:
                 self._is_idle.clear()
-                # It is a daemon, since the process must be able to end at its deadline.
+                # The thread is a daemon, since the process must be able to end at its deadline.
                 threading.Thread(target=self._run, name="kerasx-upload", daemon=True).start()
 
     def is_sending(self, key: Key) -> bool:
@@ -42,7 +46,7 @@ class Uploader:
             return key in self._waiting or key in self._round.changes
 
     def withdraw(self, key: Key) -> bool:
-        """Returns whether the file was still waiting."""
+        """Cancels a file's upload, and returns whether the file was still waiting."""
         with self._lock:
             discard(source := self._waiting.pop(key, None))
             return source is not None
@@ -106,11 +110,14 @@ class Uploader:
             return True
 
     def _is_outdated(self) -> bool:
-        """Before the process ends there may be time for only one state, which must be the last."""
+        """Returns whether the round under way should give way to a newer one.
+
+        Before the process ends there may be time for only one state, which must be the last.
+        """
         return self._is_urgent.is_set() and bool(self._waiting or not self._round.is_urgent)
 
     def _take(self, step: Step) -> bool:
-        """Tries until it works. Returns False if a newer round should go first."""
+        """Tries a step until it works. Returns False if a newer round should go first."""
         limit = min(each.limits.outage for each in self._claims)
         pause, outage = _FIRST_PAUSE, None
         while True:
