@@ -29,7 +29,7 @@ test_release = for backend in tensorflow jax torch; do \
 INSTALL_ALONE := $(BIN)/python -m pip install --quiet --no-compile --no-deps --target
 
 .PHONY: demo test test-ci test-all test-floor test-versions newest-keras
-.PHONY: lint docs addons-fixture tf2-fixture benchmarks
+.PHONY: lint docs addons-fixture tf2-fixture benchmarks pictures
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -77,8 +77,14 @@ benchmarks: $(MINIO) $(VENV)/.backends $(ADDONS)/.installed
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/aggregation.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/tuning.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/limits.py
+	KERAS_BACKEND=torch $(BIN)/python benchmarks/command.py
+	KERAS_BACKEND=jax $(BIN)/python benchmarks/balancing.py
 	for backend in tensorflow jax torch; do for script in checkpoint steps cycles summaries; do \
 		KERAS_BACKEND=$$backend $(BIN)/python benchmarks/$$script.py || exit; done; done
+
+pictures: $(VENV)/.backends
+	KERAS_BACKEND=torch $(BIN)/python docs/images/draw.py
+	KERAS_BACKEND=jax $(BIN)/python benchmarks/balancing.py docs/images/term-gradients.png
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 site_name: kerasx
 site_description: Drop-in pieces for Keras 3's model.fit, on TensorFlow, JAX and PyTorch.
 strict: true
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
@@ -50,11 +51,17 @@ nav:
       - steps.md
       - tuning.md
       - scale-out.md
-      - tensorflow-2.md
-      - addons.md
-      - versions.md
+  - Coming from:
+      - BackupAndRestore, Lightning, HF: other-resumes.md
+      - tensorflow-addons: addons.md
+      - TensorFlow 2: tensorflow-2.md
   - examples.md
   - faq.md
+  - Reference:
+      - glossary.md
+      - resume-reference.md
+      - data-reference.md
+      - versions.md
   - API:
       - api/callbacks.md
       - api/checkpoints.md

@@ -96,9 +96,9 @@ def main() -> None:
         losses, past = np.transpose([hyperband(kerasx.tuning, n, *callbacks) for n in SEEDS])
         gaps = losses - stock
         print(
-            f"RESULT {name}: {losses.mean():.4f}, which is {gaps.mean():+.4f} with a standard error "
-            f"of {gaps.std(ddof=1) / len(gaps) ** 0.5:.4f}; lower for {np.sum(gaps < 0)} seeds of "
-            f"{len(gaps)}; {past.mean():.0%} of the parents had passed their best",
+            f"RESULT {name}: {losses.mean():.4f}, which is {gaps.mean():+.4f} with a standard "
+            f"error of {gaps.std(ddof=1) / len(gaps) ** 0.5:.4f}; lower for {np.sum(gaps < 0)} of "
+            f"{len(gaps)} seeds; {past.mean():.0%} of the parents had passed their best",
             flush=True,
         )
 

@@ -101,7 +101,9 @@ def main() -> None:
             resume=resume,
         ),
     ]
-    model.fit(data, epochs=steps, callbacks=callbacks, verbose=2)  # StopAt ends it long before.
+    model.fit(
+        data, epochs=steps, callbacks=callbacks, verbose=2
+    )  # StopAt ends the run long before.
 
     canvases, (classes, boxes) = paste(validation, np.random.default_rng(0))
     logits, found = model.predict(canvases, verbose=0)

@@ -32,14 +32,12 @@ def main() -> None:
     output, batch_size = arguments.output, arguments.batch_size
     epochs = arguments.epochs or (4 if arguments.quick else 30)
     steps_per_epoch = 5 if arguments.quick else 40
-    print(f"{output} has {kerasx.checkpoints.current_epoch(output)} of {epochs} epochs.")
 
     keras.utils.set_random_seed(0)
     training, validation = common.digits()
     rows = tf.data.Dataset.from_tensor_slices(training).cache().shuffle(2048, seed=0).repeat()
-    # With several processes, these two give each its share of every batch.
-    data = kerasx.data.Resumable(rows.batch(batch_size))
-    validation_data = kerasx.data.Batches(*validation, batch_size=batch_size, shuffle=False)
+    data = rows.batch(batch_size)
+    validation_data = tf.data.Dataset.from_tensor_slices(validation).batch(batch_size)
     with kerasx.distribute.scope(batch_size):
         model = build_model()
         # Of the step alone, so that a larger --epochs goes on with the same curve.

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kerasx.freezing import FreezeReport, freeze, unfreeze
     from kerasx.rates import RateReport, RateSweep, decay_rates, find_learning_rate, scale_rates
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FreezeReport",

@@ -1,37 +1,58 @@
-"""Each example's quick run, killed after its first save and run again."""
+"""Each example's quick run, killed and run again, learns its task and ends with the same bits."""
 
 import importlib
+import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 
 from kerasx.checkpoints import latest
 from kerasx.checkpoints._storage import _format
+from kerasx.checkpoints._storage._store import Store
 from tests.support import ROOT, in_process, kill
 
 EXAMPLES = ROOT / "examples"
 
 
-def run(script, *arguments, killed=False):
+def run(script, *arguments, killed=False, output="my {runs}"):
     write_state = _format.write_state
     if killed:
         _format.write_state = lambda *given: (write_state(*given), kill())
     sys.path.insert(0, str(EXAMPLES))
-    sys.argv = [script, "--quick", "--output", "my {runs}", *arguments]
+    sys.argv = [script, "--quick", "--output", output, *arguments]
     with Path("printed").open("w", encoding="utf-8") as sys.stdout:
         runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
     sys.stdout = sys.__stdout__
 
 
+def printed():
+    return Path("printed").read_text("utf-8")
+
+
+def last_arrays(output):
+    """The weights and the optimizers' variables that each of the example's stores ends with."""
+    stores = map(Store, sorted(each.parent for each in Path(output).rglob("kerasx.json")))
+    found = [_format.State.open(each.states()[-1]).read_arrays() for each in stores]
+    return [{n: each[n] for n in each if n.startswith(("model/", "optimizers/"))} for each in found]
+
+
 def kill_and_resume(*command):
+    """Returns the numbers in the example's last line."""
+    assert in_process(run, *command, output="whole") == 0
     assert in_process(run, *command, killed=True) == -signal.SIGKILL
     assert in_process(run, *command) == 0
-    assert "Resuming from" in Path("printed").read_text("utf-8")
+    assert "Resuming from" in printed() and "Not restored" not in printed()
+    assert all(whole := last_arrays("whole")) and whole
+    np.testing.assert_equal(last_arrays("my {runs}"), whole)
+    print("HEADLINE", printed().splitlines()[-1])
+    return list(map(float, re.findall(r"\d+\.\d+", printed().splitlines()[-1])))
 
 
 def files(pattern):
@@ -88,6 +109,7 @@ def test_monitored_classifier():
 @pytest.mark.exhaustive
 def test_glyph_triplets():
     assert in_process(run, "glyph_triplets", "--mode", "classifier") == 0
+    shutil.copytree("my {runs}", "whole")
     kill_and_resume("glyph_triplets", "--mode", "triplet")
     assert len(files("triplet/encoder*.weights.h5")) == 4 and len(files("*/result.png")) == 2
 

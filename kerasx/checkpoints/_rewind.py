@@ -61,18 +61,19 @@ def rewind(run: SavedRun, target: State, force: bool = False) -> Rewound:
             aside, records = store.folder / name, (then.get(store.folder), now[store.folder])
             rewound.keras_files += _set_keras_files_aside(store, aside, target.path.name, *records)
             _set_states_aside(store, later[store.folder], aside)
-            _forget_later_phases(store, target.phase)
+            _forget_later_phases(store, target)
             rewound.folders.append(aside)
             rewound.states.update(path.name for path in later[store.folder])
         storage.wait()
     return rewound
 
 
-def _forget_later_phases(store: Store, phase: int) -> None:
-    """The record of a later phase's start would put that phase's CSV logs back."""
+def _forget_later_phases(store: Store, target: State) -> None:
+    """A phase's origin has the CSV logs as they were when the phase before it had finished."""
+    is_finished = target.content.get("saving", {}).get("end") == "finished"
     with contextlib.suppress(DamagedError):
-        if (origin := store.origin()) and origin.get("phase", 0) > phase:
-            store.write_origin({**origin, "phase": phase, "logs": {}})
+        if (origin := store.origin()) and origin.get("phase", 0) > target.phase + is_finished:
+            store.write_origin({**origin, "phase": target.phase, "logs": {}})
 
 
 def _later_states(store: Store, target: State) -> list[Path]:

@@ -8,7 +8,7 @@ from keras import ops
 Metric = str | Callable[[Any], Any]
 
 NAMES = ("L2", "squared-L2", "angular")
-# Adding its square keeps the slope of a root finite, and is lost in the rounding of real distances.
+# Adding the square of this number keeps the slope of a root finite. Real distances round it away.
 _TINY = 2.0**-60
 
 

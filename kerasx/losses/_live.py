@@ -40,7 +40,7 @@ class Live:
 
 
 def _on_all_devices(value: np.ndarray) -> Any:
-    """Not by `device_put`, which compares the processes' values, and takes NaN for a difference."""
+    """Replicates a value. `device_put` would take a NaN for a difference between processes."""
     import jax
 
     if (engine := keras.distribution.distribution()) is None:

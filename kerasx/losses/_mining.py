@@ -40,7 +40,7 @@ class Classes(NamedTuple):
 
     @property
     def positives(self) -> Any:
-        """For each anchor; none if it has no negative."""
+        """Each anchor's number of positives, or zero if it has no negative."""
         return ops.where(self.size < ops.shape(self.size)[0], self.size - 1, 0)
 
 

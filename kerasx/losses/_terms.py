@@ -143,6 +143,7 @@ class TermMean(keras.metrics.Mean):
 
 
 def _function_name(function: Any) -> str:
-    function = getattr(function, "func", function)  # A partial.
+    # A `functools.partial` has its name in the function that it wraps.
+    function = getattr(function, "func", function)
     name = getattr(function, "__name__", None) or _keras.snake_case(type(function).__name__)
     return name.strip("<>")

@@ -52,7 +52,7 @@ class TripletLoss(keras.Loss):
         raise NotImplementedError
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        # Keras's own would cast the labels to floats, in which large ones merge.
+        # Keras's `__call__` would cast the labels to floats, in which large ones merge.
         return _keras.divided(self.call(y_true, y_pred, sample_weight))
 
     def call(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:

@@ -37,8 +37,9 @@ class Drive:
     step: Any = None
     is_supervised: bool = False
     log_variances: Any = None
-    balance: Any = None  # The state of `_balancing`.
-    rebalance: Callable[[Any], Any] | None = None  # From a training batch's terms to its factors.
+    balance: Any = None  # This variable holds the state that `_balancing` works on.
+    # This function takes a training batch's terms, and returns their factors.
+    rebalance: Callable[[Any], Any] | None = None
     calls: list[Call] = dataclasses.field(default_factory=list)
 
 
@@ -93,15 +94,15 @@ class Combined(keras.Loss):
         self._fixed = Live(np.array(list(self._first.values()), "float32"))
         self._step = Live(np.zeros((), "int32"))
         self._has_callback = False
-        # By thread, as TensorFlow's replicas take turns within a loss that spans them.
+        # Drives go by thread, as TensorFlow's replicas take turns within a loss that spans them.
         self._drives: dict[int, Drive] = {}
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         drive = self._drive
         if self.weighting and not drive.is_supervised:
             raise ValueError(
-                f"`weighting={self.weighting!r}` has variables to learn, so the `Combined` must be "
-                "in the `loss` of a `kerasx.models.Supervised`."
+                f"`weighting={self.weighting!r}` keeps variables in the model, so the "
+                "`Combined` must be in the `loss` of a `kerasx.models.Supervised`."
             )
         divided = self.terms(y_true, y_pred, sample_weight)
         terms = {name: _keras.undivided(value) for name, value in divided.items()}
@@ -200,7 +201,7 @@ class Combined(keras.Loss):
             self._drives.pop(threading.get_ident(), None)
 
     def get_config(self) -> dict[str, Any]:
-        # Lists, as Keras doesn't keep the order of a dict.
+        # The config has lists, as Keras doesn't keep the order of a dict.
         weights = [self._schedules[n] if math.isnan(w) else w for n, w in self._numbers().items()]
         parts = {"losses": list(self.losses.values()), "weights": weights}
         own: dict[str, Any] = {"name": self.name, "names": self.names, "weighting": self.weighting}

@@ -54,7 +54,8 @@ class TripletHardLoss(TripletLoss):
         # Adding an offset is quicker than masking, most of all in the gradient.
         offset = same * _FAR
         negative = ops.min(matrix + offset, axis=1)
-        if callable(self.distance_metric):  # By the others, a row is nearest to itself.
+        # Only under a custom metric can a row be farther from itself than from a positive.
+        if callable(self.distance_metric):
             rows = ops.arange(ops.shape(labels)[0], dtype="int32")
             offset = ops.where(rows[:, None] == rows[None, :], 0, offset)
         positive = ops.max(matrix + (offset - _FAR), axis=1)
@@ -63,7 +64,7 @@ class TripletHardLoss(TripletLoss):
             for each in (positive, negative)
         )
         gap = positive - negative
-        # As `relu`, but with the gradient at zero that addons has.
+        # This is `relu`, but with the gradient at zero that addons has.
         terms = ops.softplus(gap) if self.soft else ops.where(gap + margin < 0, 0, gap + margin)
         # Not every backend's `max` passes NaN on.
         poison = ops.sum(ops.stop_gradient(embeddings) * 0, axis=1)

@@ -50,7 +50,7 @@ class TripletSemiHardLoss(TripletLoss):
         linear = ops.sum(coefficients * distances, axis=1)
         if not isinstance(margin, float):
             linear += margin * ops.sum(ops.relu(coefficients), axis=1)
-        # The value of the hinges, which rounds less, and the gradient of the linear form.
+        # The sum has the hinges' value, which rounds less, and the linear form's gradient.
         return hinges + (linear - ops.stop_gradient(linear)), classes.positives
 
 

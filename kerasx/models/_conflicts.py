@@ -46,7 +46,7 @@ def _pcgrad(cosines: Any, step: Any) -> Any:
 
 @functools.cache
 def orders(count: int) -> np.ndarray:
-    """By step and term, the other terms. A fixed table needs no state, and suits every backend."""
+    """Returns the other terms' order, by step and term. A fixed table needs no random state."""
     others = [[each for each in range(count) if each != term] for term in range(count)]
     return np.random.default_rng(0).permuted(np.array([others] * _ORDERS, "int32"), axis=2)
 

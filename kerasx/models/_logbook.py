@@ -48,8 +48,9 @@ class Logbook:
         self.term_names: set[str] = set()
         self.has_compiled_metrics = False
         self._means: list[str] = []
-        self._hidden: list[str] = []  # The trackers that aren't logged under their own names.
-        self._warnings: dict[str, str] = {}  # By the name of the tracker that counts their cause.
+        self._hidden: list[str] = []  # These trackers aren't logged under their own names.
+        # Each warning goes by the name of the tracker that counts its cause.
+        self._warnings: dict[str, str] = {}
 
     def plan(self, step: Step, logs: Mapping[str, Any], metric_names: Collection[str]) -> None:
         """Makes the trackers that a rehearsal has shown a need for."""
@@ -89,7 +90,7 @@ class Logbook:
     ) -> dict[str, Any]:
         if unplanned := set(logs) - set(self.names):
             raise ValueError(f"A step must always return the same names, but {unplanned} are new.")
-        if _backend.replicas() > 1:  # One that got no rows has means that are NaN.
+        if _backend.replicas() > 1:  # A replica that got no rows has means that are NaN.
             logs = {name: ops.where(batch_size > 0, value, 0) for name, value in logs.items()}
         results = {**(step.metric_results or {}), **logs}
         if "loss" in logs:
@@ -104,7 +105,7 @@ class Logbook:
             if skipped := self.trackers.get(log_name(update.optimizer, "skipped_steps")):
                 skipped.update_state((1 - is_finite) / _backend.replicas())
                 scale = self.trackers[log_name(update.optimizer, "loss_scale")]
-                scale.reset_state()  # Its last value is wanted, not its mean.
+                scale.reset_state()  # The log is the scale's last value, and not its mean.
                 scale.update_state(
                     members_of(step.model.optimizer)[update.optimizer].scale_loss(1.0)
                 )

@@ -19,7 +19,7 @@ class TrainingBatch:
     """What balancing needs to know of a batch, on this replica."""
 
     rows: Any
-    earlier_rows: Any  # Those of this epoch.
+    earlier_rows: Any  # These are the rows that the epoch has had so far.
 
 
 class LossState(keras.Layer):
@@ -33,13 +33,19 @@ class LossState(keras.Layer):
         self.built = True
 
     def reset(self, loss: Any) -> None:
+        found, listed = _combined_in(loss), keras.tree.flatten(loss)
+        for each in _balanced_in(loss):
+            if (count := sum(other is each for other in listed)) > 1:
+                raise ValueError(
+                    f"With `weighting={each.weighting!r}`, each output needs a `Combined` of its "
+                    f"own. Received: one for {count} outputs"
+                )
         for variable in list(self.balances or ()):
             self.balances.remove(variable)  # type: ignore[union-attr]
         for name in ("step", "log_variances", "balances"):
             if getattr(self, name) is not None:
                 delattr(self, name)
                 setattr(self, name, None)
-        found = _combined_in(loss)
         untrained = {"trainable": False, "aggregation": "only_first_replica"}
         if any(each.has_schedules for each in found):
             self.step = self.add_weight((), "zeros", "int32", name="step", **untrained)
@@ -65,8 +71,9 @@ class LossState(keras.Layer):
                 elif combined.weighting:
                     drive.balance = next(balances)
                     if batch:
-                        own = dataclasses.replace(batch)
-                        drive.rebalance = functools.partial(_advance, combined, drive.balance, own)
+                        drive.rebalance = functools.partial(
+                            _advance, combined, drive.balance, batch
+                        )
                 stack.enter_context(combined.driven_by(drive))
             yield drives
 
@@ -84,8 +91,6 @@ def _advance(combined: Combined, state: keras.Variable, batch: TrainingBatch, te
         terms = sums / rows
     if combined.weighting == "dwa":
         advanced = _balancing.dwa(state.value, terms, rows, earlier == 0)
-        # A loss that serves several outputs is called again, and must not end the epoch again.
-        batch.earlier_rows = batch.rows
     else:
         advanced = _balancing.normalized(state.value, terms)
     state.assign(advanced)
@@ -97,6 +102,6 @@ def _balanced_in(loss: Any) -> list[Combined]:
 
 
 def _combined_in(loss: Any) -> list[Combined]:
-    """Each once, though it may serve several outputs."""
+    """Lists each `Combined` once, though it may serve several outputs."""
     found = (each for each in keras.tree.flatten(loss) if isinstance(each, Combined))
     return list({id(each): each for each in found}.values())

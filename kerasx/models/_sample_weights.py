@@ -13,7 +13,7 @@ _ADVICE = "Name each term for its output, or give one array of weights."
 @dataclasses.dataclass
 class Pairing:
     by_term: dict[str, Any]
-    # What was guessed. It matters only if the outputs' weights differ, and often they don't, as
+    # The guess matters only if the outputs' weights differ, and often they don't, as
     # Keras repeats a single array for each of the labels.
     doubt: str | None = None
     is_complete: bool = True

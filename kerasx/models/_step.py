@@ -34,8 +34,8 @@ class Reading:
 
     names: list[str]
     values: Any = None
-    weight: Any = 1.0  # In their means over the epoch.
-    is_latest: bool = False  # Whether the last values are logged, and not their means.
+    weight: Any = 1.0  # The values count with this weight in their means over the epoch.
+    is_latest: bool = False  # If this is set, the last values are logged in place of their means.
 
 
 @dataclasses.dataclass
@@ -46,11 +46,14 @@ class Step:
     # A rehearsal takes no gradients and applies none. It shows which variables and logs there are.
     is_rehearsal: bool = False
     options: GradientOptions = dataclasses.field(default_factory=GradientOptions)
-    is_diagnosed: Any = None  # With `diagnostics_every`, whether it is this step's turn.
-    share: Any = None  # This replica's part of the batch's rows, if there are several replicas.
+    # With `diagnostics_every`, this says whether the terms are measured in this step.
+    is_diagnosed: Any = None
+    # With several replicas, this is the share of the batch's rows that this one has.
+    share: Any = None
 
     losses: list[Any] = dataclasses.field(default_factory=list)
-    # The losses behind gradients that the step applied itself. Its own `loss` log outranks them.
+    # These losses gave gradients that the step applied itself. A `loss` that the step returns is
+    # logged in their place.
     applied_losses: list[Any] = dataclasses.field(default_factory=list)
     term_names: set[str] = dataclasses.field(default_factory=set)
     targets: dict[OptimizerName, list[keras.Variable]] = dataclasses.field(default_factory=dict)
@@ -59,9 +62,10 @@ class Step:
     has_several_terms: bool = False
     metric_results: dict[str, Any] | None = None
     has_stale_results: bool = False
-    # Warnings that depend on the data, each with whether this batch calls for it.
+    # Each warning that depends on the data has a flag that says whether this batch calls for it.
     warnings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Of each optimizer's last gradients: their loss until they are applied, and their soundness.
+    # For each optimizer's last gradients, these hold their loss until they are applied, and whether
+    # they are finite.
     _unapplied: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
     _is_finite: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
 
@@ -77,7 +81,7 @@ class Step:
         results = self.metric_results
         with self.added_losses.collecting(self.model) as added:
             result = loss_fn()
-        # On JAX, what was read in there belongs to the trace of the gradient.
+        # On JAX, metrics that `loss_fn` has read belong to the trace of the gradient.
         self.has_stale_results |= self.metric_results is not results
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError(
@@ -213,7 +217,8 @@ class Step:
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             earlier = self._is_finite[name] if name in self._unapplied else None
             is_finite = _all_finite(gradients, earlier)
-            # Or a two-pass method would carry NaN into its second pass's batch statistics.
+            # Zeros keep a two-pass method from carrying NaN into its second pass's batch
+            # statistics.
             gradients = _each(lambda each: ops.where(is_finite, each, 0), gradients)
         self._unapplied[name], self._is_finite[name] = total, is_finite
         scale = _scale(optimizer)
@@ -262,7 +267,7 @@ class Step:
 
 
 def scalar(complaint: str, value: Any) -> Any:
-    """As a tensor of at least 32 bits."""
+    """Checks that a value is a scalar, and returns it with at least 32 bits."""
     is_number = isinstance(value, int | float) or hasattr(value, "shape")
     if not is_number or tuple(getattr(value, "shape", ())) != ():
         found = f"has shape {tuple(value.shape)}" if is_number else f"is a {type(value).__name__}"

@@ -12,7 +12,7 @@ from keras import ops
 from kerasx._messages import check_choice, check_int
 from kerasx.models import _backend, _conflicts
 
-# For each variable, a matrix with a flat gradient for each term, or None if it has none.
+# A variable's stack is a matrix with a flat gradient for each term, or None if it has none.
 Stacks = Sequence[Any]
 
 
@@ -77,7 +77,7 @@ def log_names(terms: Sequence[str]) -> list[str]:
 
 
 def log_values(norms: Any, cosines: Any) -> Any:
-    """In the order of `log_names`."""
+    """Returns one vector, in the order of `log_names`."""
     count = norms.shape[0]
     pairs = np.flatnonzero(np.triu(np.ones((count, count)), 1)).astype("int32")
     return ops.concatenate([norms, ops.take(ops.reshape(cosines, (-1,)), pairs)])

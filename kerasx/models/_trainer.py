@@ -31,7 +31,7 @@ class Phase:
 
     training: bool
     logbook: Logbook = dataclasses.field(default_factory=Logbook)
-    batch: Any = None  # To rehearse on.
+    batch: Any = None  # The step is rehearsed on this batch.
 
 
 class Progress:
@@ -43,13 +43,14 @@ class Progress:
         self.auto_scale_loss, self.options = auto_scale_loss, options or GradientOptions()
         self.train, self.test = Phase(training=True), Phase(training=False)
         self.phase = self.train
-        self.trainable: list[int] | None = None  # What the traced training step updates.
+        # The traced training step updates the variables with these ids.
+        self.trainable: list[int] | None = None
         self.added_losses = AddedLosses()
         self._steps: dict[int, Step] = {}
 
     @property
     def step(self) -> Step | None:
-        """By thread: TensorFlow's replicas take turns within their steps, at each all-reduce."""
+        """This thread's step. TensorFlow's replicas take turns at each all-reduce."""
         return self._steps.get(threading.get_ident())
 
     @step.setter
@@ -175,7 +176,7 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
 
     @property
     def non_trainable_variables(self) -> list[keras.Variable]:
-        """With the states of stateful RNNs, which Keras leaves out, and so loses on JAX."""
+        """Keras's list, plus the states of stateful RNNs, which it would lose on JAX."""
         listed = super().non_trainable_variables
         known = set(map(id, listed))
         rnns = (each for each in _places.layer_places(self).values() if isinstance(each, RNN))
@@ -226,7 +227,8 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
         logbook = self._kerasx.phase.logbook
         results = super().get_metrics_result()
         logbook.warn_of(results)
-        # Copies: on PyTorch a `Sum` returns its own variable, which validation then resets.
+        # The results are copied, as on PyTorch a `Sum` returns its variable, which validation
+        # resets.
         logged = (name for name in results if name in logbook.names)
         return {name: keras.tree.map_structure(ops.copy, results[name]) for name in logged}
 
@@ -374,7 +376,8 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
                 _compiling.build_optimizers(self, step.targets)
                 self._kerasx.trainable = list(map(id, self.trainable_variables))
                 if step.term_names != phase.logbook.term_names:
-                    self.test_function = None  # Its `loss` may be the sum of these terms.
+                    # The test step's `loss` may be the sum of the training terms.
+                    self.test_function = None
             phase.logbook.plan(step, logs, [metric.name for metric in self.__keras_metrics()])
         if phase.training and step.options.needs_terms and not step.has_several_terms:
             warn(

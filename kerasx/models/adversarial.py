@@ -81,7 +81,7 @@ class Adversarial(StepModel):
 
     def test_step(self, data: Any) -> Any:
         real, _, weights = keras.utils.unpack_x_y_sample_weight(data)
-        # Fixed noise: evaluating must not move the generator that training draws from.
+        # The noise is fixed, as evaluating must not move the generator that training draws from.
         noise = keras.random.normal((ops.shape(real)[0], self.latent_dim), seed=0)
         fake = self.generator(noise, training=False)
         return {

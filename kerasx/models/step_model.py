@@ -81,7 +81,7 @@ class StepModel(PortableTrainer):
             gradients = step.unscale(total, gradients, name, chosen)
             step.apply(gradients, targets, name, chosen, _transform(self))
         else:
-            # Nothing looks at them, so they needn't be unscaled and scaled again.
+            # Nothing looks at the gradients, so they needn't be unscaled and scaled again.
             step.apply_scaled(gradients, targets, name, chosen)
         return result
 
@@ -160,7 +160,8 @@ class StepModel(PortableTrainer):
         added_losses = self._kerasx.added_losses
         gradients = input_gradients(self, added_losses, function, inputs)
         if self._kerasx.step and not added_losses.is_collecting:
-            # PyTorch alone would follow them back into the weights from a later `loss_fn`.
+            # Only PyTorch would follow these gradients back into the weights from a later
+            # `loss_fn`.
             return keras.tree.map_structure(ops.stop_gradient, gradients)
         return gradients
 
@@ -206,7 +207,7 @@ class StepModel(PortableTrainer):
         return ops.zeros(()) if value is None else _keras.undivided(value)
 
 
-# Functions, not methods, so that they take no name that a subclass might want.
+# The helpers below are no methods, so that they take no name that a subclass might want.
 
 
 def _step(model: StepModel, training_method: str | None = None) -> Step:

@@ -42,7 +42,7 @@ class Supervised(StepModel):
         **kwargs: Those of `keras.Model`, such as `name`.
     """
 
-    # Lets a checkpoint of this model be restored into the plain network.
+    # This name lets a checkpoint of this model be restored into the plain network.
     wrapped_place = "network"
 
     def __init__(
@@ -91,6 +91,13 @@ class Supervised(StepModel):
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._check_weights(inspect.signature(super().evaluate).bind(*args, **kwargs).arguments)
         return super().evaluate(*args, **kwargs)
+
+    @functools.wraps(StepModel.train_on_batch)
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        losses = keras.tree.flatten(getattr(self, "loss", None))
+        if any(isinstance(each, Combined) and each.weighting == "dwa" for each in losses):
+            raise ValueError('`weighting="dwa"` compares epochs, so it needs `fit`.')
+        return super().train_on_batch(*args, **kwargs)
 
     def train_step(self, data: Any) -> Any:
         _, (terms, y, y_pred) = self.minimize(lambda: self._forward(data, True), has_aux=True)

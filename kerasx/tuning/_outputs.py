@@ -12,7 +12,7 @@ from kerasx.summary._event_files import EventFile, Moment
 
 
 def move_files(callback: keras.callbacks.Callback, subfolder: str) -> None:
-    """For Keras's own callbacks. kerasx's checkpoints ask the trial."""
+    """Moves a stock callback's files into the trial's folder. kerasx's own ask the trial."""
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         raise FatalTypeError("This tuner resumes its trials by itself. Leave BackupAndRestore out.")
     if isinstance(callback, keras.callbacks.ModelCheckpoint):

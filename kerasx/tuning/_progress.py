@@ -22,7 +22,7 @@ class Progress:
     folder: Path
     attempt: int = 0
     has_begun: bool = False
-    best: float | None = None  # The objective of the weights in the trial's file.
+    best: float | None = None  # The weights in the trial's file have this value of the objective.
     results: list[Any] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -38,7 +38,7 @@ class Progress:
             _commit.remove(folder)
 
     def states_of(self, execution: int) -> Path:
-        """It has a store for each call of `fit`."""
+        """The execution's folder, which has a store for each call of `fit`."""
         return self.folder / f"execution{execution}"
 
     def begin(self, parent: "Progress | None") -> None:
@@ -89,7 +89,7 @@ def _plain(result: Any) -> Any:
     if isinstance(result, list):
         return list(map(_plain, result))
     if isinstance(result, keras.callbacks.History):
-        # One that a hypermodel has filled by hand has no epochs.
+        # A `History` that a hypermodel has filled by hand has no epochs.
         return getattr(result, "epoch", []), storable(result.history)
     return result
 

@@ -47,4 +47,5 @@ class Project:
         try:
             self.storage.wait()
         except CheckpointError as error:
-            raise FatalValueError(error) from error  # Or a trial would count as failed.
+            # keras-tuner would take any other error for a failed trial.
+            raise FatalValueError(error) from error

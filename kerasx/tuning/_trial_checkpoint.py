@@ -103,7 +103,7 @@ class TrialCheckpoint(ModelCheckpoint):
         return any("Batches" in each.content["tracked"] for each in readable_states(states[-1:]))
 
     def _prepare(self) -> None:
-        # Of a hypermodel's own loop, it keeps only the best weights.
+        # A hypermodel's own loop can't be resumed, so only its best weights are kept.
         if self._fit.running:
             super()._prepare()
 
@@ -113,10 +113,10 @@ class TrialCheckpoint(ModelCheckpoint):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
         score = float(self._objective.get_value(logs)) if self._objective.has_value(logs) else None
-        # As keras-tuner does, it keeps the last weights if the score comes only after `fit`.
+        # As in keras-tuner, the last weights are kept if the score comes only after `fit`.
         is_last = score is None and not self._awaits_validation(logs)
         if is_last or (score is not None and self._is_best(score)):
-            # `get_best_models` loads them into a model as built, without any wrapper around it.
+            # `get_best_models` loads the weights into a model as built, with no wrapper around it.
             parts = _places.layer_places(self.model).values()
             model = self.built_model if self.built_model in parts else self.model
             assert model is not None

@@ -132,7 +132,7 @@ def _make_durable(oracle: keras_tuner.Oracle, after_trial: Callable[[], None]) -
         _write_json(Path(oracle._get_trial_dir(trial.trial_id), "trial.json"), trial.get_state())
 
     def end_and_save(trial: Trial) -> None:
-        if trial.trial_id in oracle._retry_queue:  # Its worker has outlived a chief.
+        if trial.trial_id in oracle._retry_queue:  # The trial's worker has outlived a chief.
             oracle._retry_queue.remove(trial.trial_id)
         oracle.save = lambda: None  # keras-tuner saves halfway through.
         try:
@@ -159,7 +159,7 @@ def _load_oracle(oracle: keras_tuner.Oracle) -> None:
     oracle.trials = {}
     for trial_id in state["start_order"]:
         trial = Trial.load(str(Path(oracle._get_trial_dir(trial_id), "trial.json")))
-        if trial_id not in state["end_order"]:  # It will report its results again.
+        if trial_id not in state["end_order"]:  # An unfinished trial will report its results again.
             trial = Trial(trial.hyperparameters, trial_id, TrialStatus.RUNNING)
         oracle.trials[trial_id] = trial
     oracle.set_state(state)

@@ -83,7 +83,8 @@ class ResumableTuner(_tuner_compat.Seams):
             )
         project.refresh()
         if _tuner_compat.is_worker():
-            kwargs["overwrite"] = False  # That is for the chief: a restart must not wipe the rest.
+            # Only the chief overwrites, as a restarted worker must not wipe the others' trials.
+            kwargs["overwrite"] = False
         self._checkpoint: TrialCheckpoint | None = None
         self._number = -1
         self._first_states: list[tuple[Stateful, Any]] = []
@@ -121,7 +122,7 @@ class ResumableTuner(_tuner_compat.Seams):
         self._number = -1
 
     def begin_execution(self, trial: Trial, callbacks: list[Any]) -> None:
-        # Counted over the whole trial, in which a subclass may call `run_trial` for each fold.
+        # Executions count over the whole trial, as a subclass may call `run_trial` for each fold.
         self._number = number = self._number + 1
         self._subfolder = f"{self.project_name}/trial_{trial.trial_id}/execution{number}"
         for callback in callbacks:
@@ -138,7 +139,8 @@ class ResumableTuner(_tuner_compat.Seams):
                 return self._train(trial, progress, args, kwargs)
             return progress.result(self._number)
         except CheckpointError as error:
-            raise FatalValueError(error) from error  # Or the trial would count as failed.
+            # keras-tuner would take any other error for a failed trial.
+            raise FatalValueError(error) from error
 
     def build_model(self, hp: keras_tuner.HyperParameters) -> Any:
         if self._checkpoint:
@@ -180,7 +182,8 @@ class ResumableTuner(_tuner_compat.Seams):
         self._seed = _generators.derive_seed([abs(part) for part in key])
         self._has_parents_state = PARENT in values and any(states.glob("*/epoch-*"))
         if self._has_parents_state and "initial_epoch" in kwargs:
-            kwargs["initial_epoch"] = 0  # A state has its own, and a later `fit` may have none.
+            # A state has its own epoch, and a later `fit` may have no state.
+            kwargs["initial_epoch"] = 0
         for shared, state in self._first_states:
             shared.load_state_dict(copy.deepcopy(state))
         boards = [n for n in kwargs["callbacks"] if isinstance(n, keras.callbacks.TensorBoard)]

@@ -81,3 +81,12 @@ def test_a_plain_model_is_refused():
     model.compile("sgd", Combined(["mse", "mae"], weighting="dwa"))
     with pytest.raises((ValueError, RuntimeError), match="Supervised"):
         model.fit(X, TARGETS, verbose=0)
+
+
+def test_what_would_mix_up_the_statistics_is_refused():
+    model, loss = Supervised(linear()), Combined(["mse", "mae"], weighting="dwa")
+    with pytest.raises(ValueError, match="one for 2 outputs"):
+        model.compile("sgd", {"a": loss, "b": loss})
+    model.compile("sgd", loss)
+    with pytest.raises(ValueError, match="needs `fit`"):
+        model.train_on_batch(X, TARGETS)

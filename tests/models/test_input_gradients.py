@@ -36,6 +36,19 @@ def test_structures_and_second_derivatives_are_the_backends_own():
         model.input_gradients(ops.sin, np.arange(3, dtype="int32"))
 
 
+def test_masks_are_kept_and_a_saturated_float16_network_gives_no_nan():
+    model = StepModel()
+    words = keras.layers.Embedding(9, 1, mask_zero=True)(np.array([[1, 2, 0, 0]]))
+    slopes = model.input_gradients(keras.layers.GlobalAveragePooling1D(), words)
+    assert ops.convert_to_numpy(slopes).ravel().tolist() == [0.5, 0.5, 0, 0]
+    saturated = model.input_gradients(
+        lambda x: 5 * ops.tanh(ops.cast(9 * x, "float16")), np.ones(1, "float32")
+    )
+    assert ops.convert_to_numpy(saturated).tolist() == [0]
+    with pytest.raises(TypeError, match=r"`function` must return tensors.*NoneType"):
+        model.input_gradients(lambda x: None, X)
+
+
 class Penalized(StepModel):
     def __init__(self, *layers, strength=1.0):
         super().__init__()

@@ -58,7 +58,7 @@ def linearize(
     def stacks_of(numbers: range) -> list[Any]:
         if not is_connected:
             return [None] * len(variables)
-        # A loop and not `vmap`, in which XLA couldn't drop the heads of the other losses.
+        # With `vmap` in place of this loop, XLA couldn't drop the heads of the other losses.
         by_loss = [
             pull([jax.numpy.full_like(loss, n == number) for n, loss in enumerate(losses)])[0]
             for number in numbers
@@ -90,7 +90,8 @@ def _for_variables(
 
     def function(values: list[Any]) -> tuple[Any, Any]:
         losses, aux = objective()
-        # JAX would give zeros. A loss that depends on the values is a tracer of their kind.
+        # JAX gives zeros for a loss that doesn't depend on the values. One that does is a tracer of
+        # their kind.
         is_connected.extend(type(each) is type(values[0]) for each in jax.tree.leaves(losses))
         return losses, aux
 
@@ -133,7 +134,7 @@ def apply(
     with warnings.catch_warnings():
         # The optimizer's other variables are for another call in the step.
         warnings.filterwarnings("ignore", "Gradients do not exist")
-        # Not `apply`, whose branches for loss scaling can't assign within a trace.
+        # `apply` won't do, as its branches for loss scaling can't assign within a trace.
         new_values, new_state = optimizer.stateless_apply(
             [variable.value for variable in state],
             [given.get(id(variable)) for variable in targets],

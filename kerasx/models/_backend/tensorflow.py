@@ -24,7 +24,7 @@ def differentiate(
 ) -> tuple[list[Any], Any]:
     values = [variable.value for variable in variables]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        # By name, as a variable that was made frozen is never watched by default.
+        # The tape is told the variables, as it never watches one that was made frozen.
         tape.watch(values)
         loss, aux = objective()
     return tape.gradient(loss, values), aux
@@ -55,7 +55,7 @@ def _stacked(gradients: Sequence[Any]) -> Any:
 def pull_back(
     model: keras.Model, function: Callable[[list[Any]], tuple[Any, Any]], inputs: list[Any]
 ) -> tuple[Callable[[Any], list[Any]], Any]:
-    # Copies, so that a tensor that `function` also closes over counts as a constant there.
+    # The inputs are copied, so that one that `function` also closes over is a constant there.
     inputs = [tf.identity(each) for each in inputs]
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(inputs)

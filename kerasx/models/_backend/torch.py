@@ -69,7 +69,7 @@ def pull_back(
 ) -> tuple[Callable[[Any], list[Any]], Any]:
     is_traced = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Copies, so that a tensor that `function` also closes over counts as a constant there.
+        # The inputs are copied, so that one that `function` also closes over is a constant there.
         inputs = [each.clone().requires_grad_() for each in inputs]
         total, aux = function(inputs)
 
