@@ -99,14 +99,15 @@ def show_lookalikes(
 ) -> None:
     x, labels = as_rows(images)
     embeddings = encoder.predict(x, batch_size=128, verbose=0)
-    recall = kerasx.metrics.retrieval_scores(embeddings, labels)["recall_at_1"]
+    scores = kerasx.metrics.retrieval_scores(embeddings, labels)
     centres = embeddings.reshape(len(letters), -1, embeddings.shape[1]).mean(axis=1)
     first, second = np.triu_indices(len(letters), 1)
     nearest = np.argsort(np.linalg.norm(centres[first] - centres[second], axis=1))[:8]
     shown = [*first[nearest], *second[nearest]]
     figure = common.picture_grid(images[shown, 0], [f"U+{ord(letters[n]):04X}" for n in shown], 8)
+    headline = f"Recall@1 {scores['recall_at_1']:.3f}, MAP@R {scores['map_at_r']:.3f}"
     common.save_result(
-        figure, folder, f"Recall@1 {recall:.3f} on {len(letters)} unseen classes; the closest pairs"
+        figure, folder, f"{headline} on {len(letters)} unseen classes; the closest pairs"
     )
 
 

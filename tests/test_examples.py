@@ -49,9 +49,9 @@ def kill_and_resume(*command):
     assert in_process(run, *command, killed=True) == -signal.SIGKILL
     assert in_process(run, *command) == 0
     assert "Resuming from" in printed() and "Not restored" not in printed()
-    assert all(whole := last_arrays("whole")) and whole
+    whole = last_arrays("whole")
+    assert whole and all(whole)
     np.testing.assert_equal(last_arrays("my {runs}"), whole)
-    print("HEADLINE", printed().splitlines()[-1])
     return list(map(float, re.findall(r"\d+\.\d+", printed().splitlines()[-1])))
 
 
@@ -72,7 +72,8 @@ def test_the_demo_ends_with_the_bits_of_stock_keras():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_resumable_classifier():
-    kill_and_resume("resumable_classifier")
+    top_1, top_3 = kill_and_resume("resumable_classifier")
+    assert top_3 > top_1 > 60
     model = keras.models.model_from_json(Path("my {runs}/architecture.json").read_text())
     model.load_weights("my {runs}/model.weights.h5")
     assert files("model.keras") and files("result.png")
@@ -81,7 +82,9 @@ def test_resumable_classifier():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_mixed_precision_detector():
-    kill_and_resume("mixed_precision_detector", "--precision", "mixed_float16", "--keep", "2")
+    options = "--precision", "mixed_float16", "--keep", "2"
+    _, overlap = kill_and_resume("mixed_precision_detector", *options)
+    assert overlap > 0.2, "an untrained detector's boxes are empty"
     assert files("checkpoints/epoch-*") == ["epoch-0001-step-00000008", "epoch-0002-step-00000012"]
     assert files("models/*.keras") == ["epoch-002.keras"] and files("result.png")
 
@@ -89,7 +92,8 @@ def test_mixed_precision_detector():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_image_reconstruction():
-    kill_and_resume("image_reconstruction", "--note", "first")
+    [psnr] = kill_and_resume("image_reconstruction", "--note", "first")
+    assert psnr > 14, "a grey picture has about 9 dB"
     assert files("camera/*_first/cp-0*") == ["cp-005.weights.h5", "cp-010.weights.h5"]
     [first] = Path("my {runs}/camera").iterdir()
     assert in_process(run, "image_reconstruction", "--start-from", str(first), "--epochs", "1") == 0
@@ -101,7 +105,8 @@ def test_image_reconstruction():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_monitored_classifier():
-    kill_and_resume("monitored_classifier")
+    accuracy, _ = kill_and_resume("monitored_classifier")
+    assert accuracy > 0.6
     assert len(files("best_*.weights.h5")) == 2 and files("result.png")
 
 
@@ -110,16 +115,17 @@ def test_monitored_classifier():
 def test_glyph_triplets():
     assert in_process(run, "glyph_triplets", "--mode", "classifier") == 0
     shutil.copytree("my {runs}", "whole")
-    kill_and_resume("glyph_triplets", "--mode", "triplet")
+    _, map_at_r = kill_and_resume("glyph_triplets", "--mode", "triplet")
+    assert map_at_r > 0.7, "an untrained encoder has 0.66"
     assert len(files("triplet/encoder*.weights.h5")) == 4 and len(files("*/result.png")) == 2
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_fine_tuning():
-    kill_and_resume("fine_tuning")
+    assert min(kill_and_resume("fine_tuning")) > 30
     states = {each.name: latest(each) for each in Path("my {runs}").glob("*-0")}
-    assert len(states) == 3 and all(each.logs["val_accuracy"] > 0.3 for each in states.values())
+    assert len(states) == 3
     saved = {n: _format.State.open(each.path).content["model"] for n, each in states.items()}
     assert [len(saved[n]["trainable_variables"]) for n in sorted(saved)] == [12, 2, 12]
     assert min(saved["in_stages-0"]["updates"]["factors"].values()) == pytest.approx(0.4**5)
@@ -128,8 +134,15 @@ def test_fine_tuning():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_tune():
-    assert in_process(run, "tune") == 0
-    assert Path("printed").read_text("utf-8").count("Score: 0.") == 2
+    def scores(**options):
+        assert in_process(run, "tune", **options) == 0
+        return list(map(float, re.findall(r"Score: (.+)", printed())))
+
+    whole = scores(output="whole")
+    assert len(whole) == 2 and min(whole) > 0.6, "an untrained encoder has about 0.4"
+    for _ in range(2):  # The first kill comes in the pretraining, and the second in a trial.
+        assert in_process(run, "tune", killed=True) == -signal.SIGKILL
+    assert scores() == whole
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class RateSweep:
 
     @property
     def suggestion(self) -> float | None:
-        """A tenth of the rate at the lowest smoothed loss. None if that is within the noise."""
+        """A tenth of the rate at which the smoothed loss bottoms out. None if it hardly falls."""
         # The first few losses have too little smoothing to count.
         first = len(self.losses) // 10
         smoothed = np.array(self.smoothed[first:])
@@ -49,7 +49,9 @@ class RateSweep:
         bends = np.abs(np.diff(self.losses[: first + lowest + 1], 2))
         noise = max(np.median(bends) if len(bends) else 0, 1e-5 * abs(smoothed[0]))
         has_fallen = smoothed[0] - smoothed[lowest] > 0.75 * noise
-        return self.rates[first + lowest] / _MARGIN if has_fallen else None
+        # On a noisy floor the very lowest point may come long after the fall has ended.
+        bottom = int(np.argmax(smoothed <= 0.05 * smoothed[0] + 0.95 * smoothed[lowest]))
+        return self.rates[first + bottom] / _MARGIN if has_fallen else None
 
     def plot(self, path: str | os.PathLike[str] | None = None, axes: Any = None) -> Any:
         """Draws the loss over the rate, with matplotlib, and returns the axes.
