@@ -18,6 +18,7 @@ from kerasx._fit._clock import Clock, clock_of
 from kerasx._model import _optimizers, _places
 from kerasx._model._named_optimizers import leaves
 from kerasx.checkpoints._state._fingerprint import fingerprint
+from kerasx.checkpoints._storage._store import Store
 
 _SETTING = bool | int | float | str
 # Attributes whose names start like this depend on the process, or on how far training has come.
@@ -110,7 +111,10 @@ _visits: dict[tuple[str, Path], list[Visit]] = {}
 
 def visits_to(run: str, folders: Iterable[Path]) -> list[Visit]:
     """Returns this process's list of visits, which all the stores of the run share."""
-    keys = [(run, folder.resolve()) for folder in folders]
+    folders = [folder.resolve() for folder in folders]
+    # After a rewind, the fits that this process has had are no longer the run's.
+    rewind = max((name for folder in folders for name in Store(folder).rewinds()), default="")
+    keys = [(run + rewind, folder) for folder in folders]
     visits = next((_visits[key] for key in keys if key in _visits), [])
     _visits.update(dict.fromkeys(keys, visits))
     return visits

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import datetime
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +37,13 @@ def rewind(run: SavedRun, target: State, force: bool = False) -> Rewound:
     for store in stores:
         storage.refresh(store.folder)
     stores = [store for store in stores if store.exists()]
-    if SavedRun(stores).status == "running" and not (force and run.is_remote):
-        remedy = " If it has just been killed, pass --force." * run.is_remote
-        raise CheckpointError(f"The run in {run.folder} is going. Stop it first.{remedy}")
+    check_is_stopped(SavedRun(stores), force)
     then = {
         Path(os.path.normpath(target.path.parent / relative)): record
         for relative, record in target.records(with_files=True).items()
     }
     target.verify()
-    name = f"rewound-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"
+    name = _store.rewind_name(time.time())
     with contextlib.ExitStack() as claims:
         for store in stores:
             claims.callback(store.lock().release)
@@ -66,6 +64,12 @@ def rewind(run: SavedRun, target: State, force: bool = False) -> Rewound:
             rewound.states.update(path.name for path in later[store.folder])
         storage.wait()
     return rewound
+
+
+def check_is_stopped(run: SavedRun, force: bool) -> None:
+    if run.status == "running" and not (force and run.is_remote):
+        remedy = " If it has just been killed, pass --force." * run.is_remote
+        raise CheckpointError(f"The run in {run.folder} is going. Stop it first.{remedy}")
 
 
 def _forget_later_phases(store: Store, target: State) -> None:

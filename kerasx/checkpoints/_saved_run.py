@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from kerasx._messages import warn
 from kerasx.checkpoints._checkpoint import CheckpointError
@@ -22,6 +21,8 @@ from kerasx.checkpoints._storage._store import Store
 
 # A folder of runs is searched to this depth, so that a wrong path doesn't crawl a whole disk.
 SEARCH_DEPTH = 3
+# A keras-tuner project has this file, and its trials' stores lie this far below it.
+ORACLE, TRIAL_DEPTH = "oracle.json", 4
 # A run in a bucket counts as running until it has missed this many saves, plus a margin.
 _MISSED_SAVES, _MARGIN_SECONDS = 3, 10
 
@@ -73,6 +74,9 @@ class SavedRun:
         if not self.states:
             return "interrupted"
         newest = self.states[-1]
+        saved_at = newest.content.get("saving", {}).get("time", 0)
+        if any(each.name > _store.rewind_name(saved_at) for each in self.rewinds):
+            return "paused"
         with contextlib.suppress(DamagedError):
             if any((each.origin() or {}).get("phase", 0) > newest.phase for each in self.stores):
                 return "interrupted"
@@ -82,6 +86,10 @@ class SavedRun:
         patience = _MISSED_SAVES * saving["interval"] + _MARGIN_SECONDS
         is_recent = self.is_remote and time.time() - saving["time"] < patience
         return saving["end"] or ("running" if is_recent else "interrupted")
+
+    @property
+    def rewinds(self) -> list[Path]:
+        return [each.folder / name for each in self.stores for name in each.rewinds()]
 
     @property
     def is_remote(self) -> bool:
@@ -136,20 +144,36 @@ def find_stores(path: Path, depth: float = SEARCH_DEPTH) -> list[Store]:
     if (store := Store(path)).exists():
         return [store, *map(Store, sorted(path.glob("*.state")))]
     storage_of(path).refresh(path, depth)
-    return list(_stores_below(path, depth))
+    # A link such as `latest` leads to a store that may be listed under its own name too.
+    found = sorted(
+        _stores_below(path, depth), key=lambda each: each.folder == each.folder.resolve()
+    )
+    unique = {each.folder.resolve(): each for each in found}
+    return sorted(unique.values(), key=lambda each: each.folder)
 
 
 def runs_among(stores: list[Store]) -> list[SavedRun]:
-    runs: dict[Any, list[Store]] = collections.defaultdict(list)
+    """A copy of a run has the same identifier, so a run's stores must also name each other."""
+    runs: list[tuple[str, set[Path], list[Store]]] = []
+    unsaved = []
     for store in stores:
         store.check_origin()
-        newest = next(_store.readable_states(reversed(store.states())), None)
-        runs[newest and newest.content["run"]].append(store)
-    for store in runs.pop(None, []):
-        # One of a run's checkpoints may not have saved yet.
-        beside = (each for each in runs.values() if root_of(each[0]) == root_of(store))
-        (next(beside, None) or runs[store.folder]).append(store)
-    return sorted(map(SavedRun, runs.values()), key=lambda run: run.stores[0].folder)
+        if not (newest := next(_store.readable_states(reversed(store.states())), None)):
+            unsaved.append(store)
+            continue
+        own = newest.content["run"]
+        named = {(store.folder / each).resolve() for each in newest.content["series"]}
+        if run := next((each for each in runs if each[0] == own and each[1] & named), None):
+            run[1].update(named)
+            run[2].append(store)
+        else:
+            runs.append((own, named, [store]))
+    for store in unsaved:
+        if run := next((each for each in runs if store.folder.resolve() in each[1]), None):
+            run[2].append(store)
+        else:
+            runs.append(("", set(), [store]))
+    return sorted((SavedRun(each) for *_, each in runs), key=lambda run: run.stores[0].folder)
 
 
 def names_of(runs: list[SavedRun]) -> list[Path]:
@@ -171,15 +195,18 @@ def one_run(path: str) -> SavedRun:
 def no_run_at(path: str) -> CheckpointError:
     is_there = Path(path).exists()
     reason = "kerasx has saved no state there" if is_there else "there is no such file or folder"
-    return CheckpointError(f"There is no run at {path!r}: {reason}.")
+    hint = " Name the folder that holds it." * Path(path).is_file()
+    return CheckpointError(f"There is no run at {path!r}: {reason}.{hint}")
 
 
 def _stores_below(folder: Path, depth: float) -> Iterator[Store]:
+    if (folder / ORACLE).exists():
+        storage_of(folder).refresh(folder, depth := TRIAL_DEPTH)
     for child in sorted(filter(Path.is_dir, folder.glob("[!.]*"))):
         with contextlib.suppress(PermissionError):
             if Store(child).exists():
                 yield from find_stores(child)
-            elif depth > 1:
+            elif depth > 1 or (child / ORACLE).exists():
                 yield from _stores_below(child, depth - 1)
 
 

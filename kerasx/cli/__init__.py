@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
     plot = add("plot", "draw the curves of one run, or of several together")
     plot.add_argument("paths", nargs="+", metavar="RUN", help=_RUNS)
-    plot.add_argument("-o", "--output", metavar="FILE", help="a .png or .svg, not the terminal")
+    plot.add_argument("-o", "--output", metavar="FILE", help="write a .png, .svg or .pdf")
     metric = "a log to draw, with its validation; may be repeated"
     plot.add_argument(
         "-m", "--metric", action="append", dest="metrics", metavar="NAME", help=metric

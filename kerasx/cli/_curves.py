@@ -1,12 +1,19 @@
 """What `plot` draws of a run. Its phases follow each other along one axis of epochs."""
 
 import dataclasses
-import numbers
+
+import numpy as np
 
 from kerasx.checkpoints._saved_run import SavedRun
 from kerasx.checkpoints._storage._store import age_of
+from kerasx.cli._text import name_of
 
 Points = tuple[list[float], list[float]]
+
+
+def _is_number(value: object) -> bool:
+    is_scalar = isinstance(value, np.ndarray | np.generic) and value.shape == ()
+    return isinstance(value.item() if is_scalar else value, int | float)  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass
@@ -14,14 +21,15 @@ class Curves:
     """A run's logs that are numbers, and the places on the axis at which something happened."""
 
     name: str
+    store: str  # This tells it from another run in the same folder.
     logs: dict[str, Points] = dataclasses.field(default_factory=dict)
     restarts: list[float] = dataclasses.field(default_factory=list)
     new_phases: list[float] = dataclasses.field(default_factory=list)
     best: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, run: SavedRun, name: str) -> "Curves":
-        curves, reached, shifts = cls(name), 0, {}
+    def of(cls, run: SavedRun) -> "Curves":
+        curves, reached, shifts = cls(name_of(run.folder), name_of(run.stores[0].folder)), 0, {}
         for end in run.phase_ends:
             history = run.history(end.phase)
             # A phase that counts its epochs from 0 again is moved behind the one before.
@@ -31,7 +39,7 @@ class Curves:
             curves.new_phases += [reached] * bool(end.phase)
             for log, column in history.columns.items():
                 for epoch, value in zip(history.epochs_of(log), column, strict=False):
-                    if isinstance(value, numbers.Real):
+                    if _is_number(value):
                         places, values = curves.logs.setdefault(log, ([], []))
                         places.append(shift + epoch + 1)
                         values.append(float(value))

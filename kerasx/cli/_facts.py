@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from kerasx.checkpoints._checkpoint import CheckpointError
-from kerasx.checkpoints._saved_run import SEARCH_DEPTH, Best, SavedRun, find_stores, runs_among
+from kerasx.checkpoints._saved_run import (
+    ORACLE,
+    SEARCH_DEPTH,
+    TRIAL_DEPTH,
+    Best,
+    SavedRun,
+    find_stores,
+    runs_among,
+)
 from kerasx.checkpoints._storage import _lock, _seam
 from kerasx.checkpoints._storage._format import State
 from kerasx.checkpoints._storage._store import LOCK, age_of
@@ -14,7 +22,6 @@ from kerasx.cli._text import name_of
 
 Facts = dict[str, Any]
 
-_ORACLE = "oracle.json"
 _TRIAL_STATUSES = {"COMPLETED": "finished", "FAILED": "failed", "INVALID": "failed"}
 
 
@@ -23,6 +30,7 @@ def of_run(run: SavedRun, name: Path) -> Facts:
     facts |= {"epochs": None, "best": None, "bests": [], "metadata": None, "backend": None}
     facts |= {"saved_at": None, "logs": {}, "phases": list(map(_of_phase, run.phase_ends))}
     facts["restarts"] = sum(len(each["restarts"]) for each in facts["phases"])
+    facts["rewinds"] = list(map(name_of, run.rewinds))
     facts["checkpoints"] = list(map(_of_state, run.states))
     if run.states:
         newest = run.states[-1]
@@ -63,23 +71,32 @@ def projects_in(folder: Path) -> list[Path]:
     """The keras-tuner projects that a folder is, or holds."""
     if not folder.is_dir():
         return []
-    _seam.storage_of(folder).refresh(folder, depth=1)
-    return [each.parent for each in sorted([*folder.glob(_ORACLE), *folder.glob(f"*/{_ORACLE}")])]
+    _seam.storage_of(folder).refresh(folder, SEARCH_DEPTH)
+    patterns = ("*/" * depth + ORACLE for depth in range(SEARCH_DEPTH + 1))
+    return sorted(file.parent for pattern in patterns for file in folder.glob(pattern))
 
 
-def of_trials(project: Path) -> list[Facts]:
-    """keras-tuner's own records have the scores. States are kept only while they are needed."""
-    _seam.storage_of(project).refresh(project, depth=SEARCH_DEPTH + 1)
-    return [_of_trial(each) for each in sorted(project.glob("trial_*/trial.json"))]
+def trials_in(folder: Path) -> list[Path]:
+    """keras-tuner's own records, which have the scores. States are kept only while needed."""
+    found = list(folder.glob("trial.json")) if folder.is_dir() else []
+    for project in projects_in(folder):
+        _seam.storage_of(project).refresh(project, TRIAL_DEPTH)
+        found += sorted(project.glob("trial_*/trial.json"))
+    return found
 
 
-def _of_trial(file: Path) -> Facts:
+def read_trial(file: Path) -> Facts:
     _seam.fetch(file)
     try:
         trial = json.loads(file.read_bytes())
-        values, status = trial["hyperparameters"]["values"], _TRIAL_STATUSES.get(trial["status"])
+        return {name: trial[name] for name in ("hyperparameters", "status", "score", "best_step")}
     except (ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{file} is not the JSON that keras-tuner writes.") from error
+        raise CheckpointError(f"{file} is not the JSON that keras-tuner writes") from error
+
+
+def of_trial(file: Path) -> Facts:
+    trial = read_trial(file)
+    values, status = trial["hyperparameters"]["values"], _TRIAL_STATUSES.get(trial["status"])
     runs = runs_among(find_stores(file.parent))
     facts = of_run(runs[-1] if runs else SavedRun([]), file.parent)
     is_going = _lock.is_taken(file.parent.parent / LOCK)

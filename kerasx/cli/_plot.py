@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kerasx.checkpoints import _reading
-from kerasx.checkpoints._saved_run import find_stores, names_of, no_run_at, runs_among
+from kerasx.checkpoints._saved_run import find_stores, no_run_at, runs_among
 from kerasx.cli._curves import Curves, Points
-from kerasx.cli._text import name_of, plain, say
+from kerasx.cli._text import plain, say
 
 _MOST_PANELS = 6
 _FORMATS = (".png", ".svg", ".pdf")
@@ -24,6 +24,9 @@ def run(paths: list[str], output: str | None, metrics: list[str] | None) -> None
     if output and Path(output).suffix.lower() not in _FORMATS:
         raise ValueError(f"--output must end in one of {', '.join(_FORMATS)}. Received: {output}")
     runs = [each for path in paths for each in _reading.read(_curves_at, path, None)]
+    names = [each.name for each in runs]
+    for each in runs:
+        each.name = each.name if names.count(each.name) == 1 else each.store
     panels = _panels(runs, metrics)
     if output:
         _draw_file(runs, panels, output)
@@ -35,7 +38,7 @@ def run(paths: list[str], output: str | None, metrics: list[str] | None) -> None
 def _curves_at(path: str) -> list[Curves]:
     if not (runs := runs_among(find_stores(Path(path)))):
         raise no_run_at(path)
-    return [Curves.of(each, name_of(name)) for each, name in zip(runs, names_of(runs), strict=True)]
+    return [Curves.of(each) for each in runs]
 
 
 def _panels(runs: list[Curves], wanted: list[str] | None) -> list[str]:

@@ -1,7 +1,7 @@
 """`kerasx rewind`."""
 
 from kerasx.checkpoints import _reading
-from kerasx.checkpoints._rewind import rewind
+from kerasx.checkpoints._rewind import check_is_stopped, rewind
 from kerasx.checkpoints._saved_run import SavedRun, one_run
 from kerasx.checkpoints._storage._format import State
 from kerasx.cli._text import counted, name_of, say
@@ -11,6 +11,7 @@ _MOST_LISTED = 3
 
 def run(path: str, epoch: int | None, step: int | None, phase: int | None, force: bool) -> None:
     saved = _reading.read(one_run, path, None)
+    check_is_stopped(saved, force)
     target = _target(saved, epoch, step, phase)
     rewound = rewind(saved, target, force)
     if not rewound.states:
@@ -20,6 +21,7 @@ def run(path: str, epoch: int | None, step: int | None, phase: int | None, force
     if files := list(map(name_of, rewound.keras_files)):
         listed = ", ".join(files[:_MOST_LISTED] + ["..."] * (len(files) > _MOST_LISTED))
         say(f"{counted(len(files), 'later Keras file')} went there too: {listed}")
+        say("To get the best of then, restore `kerasx.checkpoints.best(run)` and save the model.")
     say(f"The next start goes on from {_point(target)}.")
 
 

@@ -11,11 +11,13 @@ import numpy as np
 from rich import filesize
 from rich.text import Text
 
-from kerasx.checkpoints import _reading
+from kerasx._messages import warn
+from kerasx.checkpoints import CheckpointError, _reading
 from kerasx.checkpoints._saved_run import find_stores, names_of, no_run_at, runs_among
+from kerasx.checkpoints._storage._remote._mirror import ChangedError
 from kerasx.cli import _facts
 from kerasx.cli._facts import Facts
-from kerasx.cli._text import print_table
+from kerasx.cli._text import plain, print_table
 
 _COLOURS = {"running": "cyan", "paused": "yellow", "finished": "green"}
 
@@ -31,15 +33,24 @@ def run(path: str, as_json: bool) -> None:
 
 
 def _describe(path: str) -> Facts | list[Facts]:
-    projects = _facts.projects_in(Path(path).absolute())
-    stores = [n for n in find_stores(Path(path)) if not any(map(n.folder.is_relative_to, projects))]
-    runs = runs_among(stores)
+    files = _facts.trials_in(Path(path).absolute())
+    folders = [file.parent for file in files]
+    runs = runs_among(
+        [n for n in find_stores(Path(path)) if not any(map(n.folder.is_relative_to, folders))]
+    )
     found = list(map(_facts.of_run, runs, names_of(runs)))
-    if not (found or projects):
+    if not (found or files):
         raise no_run_at(path)
-    if len(found) == 1 and not projects:
+    if len(found) == 1 and not files:
         return found[0]
-    return found + [trial for project in projects for trial in _facts.of_trials(project)]
+    for file in files:
+        try:
+            found.append(_facts.of_trial(file))
+        except ChangedError:
+            raise
+        except CheckpointError as damage:
+            warn(f"Passing over a trial: {damage}.")
+    return found
 
 
 def _print_run(facts: Facts) -> None:
@@ -51,6 +62,9 @@ def _print_run(facts: Facts) -> None:
     if steps := [f"{restart['step']:,}" for each in phases for restart in each["restarts"]]:
         listed = ", ".join(["..."] * (len(steps) > 5) + steps[-5:])
         lines.append(("Restarts", f"{len(steps)}, at step {listed}"))
+    lines += [("Set aside", each) for each in facts["rewinds"]]
+    if isinstance(loss := facts["logs"].get("loss"), float) and not math.isfinite(loss):
+        lines.append(("Note", f"the run has diverged: its last loss is {loss}"))
     if facts["saved_at"]:
         lines.append(("Saved", f"{datetime.datetime.fromtimestamp(facts['saved_at']):%F %T}"))
     elif facts["checkpoints"]:
@@ -104,7 +118,7 @@ def _status(facts: Facts) -> Text:
 
 def _progress(facts: Facts) -> str:
     total = f" of {facts['epochs']:,}" if facts["epochs"] else ""
-    within = f" and {facts['batch']:,} batches of the next" if facts["batch"] else ""
+    within = f", then batch {facts['batch']:,} of the next" if facts["batch"] else ""
     return f"epoch {facts['epoch']:,}{total}{within}, step {facts['step']:,}"
 
 
@@ -120,7 +134,7 @@ def _without_tuners_own(values: Facts | None) -> Facts:
 
 def _joined(value: Any) -> Any:
     is_named = isinstance(value, Mapping)
-    return ", ".join(f"{name}={each}" for name, each in value.items()) if is_named else value
+    return ", ".join(f"{name}={plain(each)}" for name, each in value.items()) if is_named else value
 
 
 def _jsonable(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Prints users' names and values as text, and never as markup or terminal codes."""
 
 import contextlib
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from rich.text import Text
 
 from kerasx._messages import with_urls
 
-_UNLIMITED = 100_000
+_UNLIMITED, _NARROWEST = 100_000, 20
 
 
 def plain(value: object) -> str:
@@ -43,7 +44,7 @@ def complain(kind: str, message: object) -> None:
 
 
 def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
-    """A narrow terminal wraps the cells. A pipe gets each row on one line."""
+    """A narrow terminal wraps only the last column. A pipe gets each row on one line."""
     table = Table(box=None, pad_edge=False, show_header=bool(header))
     rows = list(rows)
     for name in header or [""] * len(rows[0]):
@@ -51,7 +52,13 @@ def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> No
         table.add_column(Text(plain(name)), overflow="fold", style="bold" if is_label else "")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(plain(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
+    console = Console(width=_UNLIMITED)
+    if sys.stdout.isatty():
+        for column in table.columns[:-1]:
+            column.no_wrap = True
+        last = max(console.measure(each).maximum for each in table.columns[-1].cells)
+        least = console.measure(table).maximum - last + min(last, _NARROWEST)
+        console.width = max(shutil.get_terminal_size().columns, least)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))

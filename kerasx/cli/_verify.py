@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kerasx.checkpoints import _reading
-from kerasx.checkpoints._saved_run import SEARCH_DEPTH, find_stores, no_run_at
+from kerasx.checkpoints import CheckpointError, _reading
+from kerasx.checkpoints._saved_run import find_stores, no_run_at
 from kerasx.checkpoints._verify import faults_in
 from kerasx.cli import _facts
 from kerasx.cli._text import counted, say
@@ -19,12 +19,13 @@ def run(path: str) -> int:
 
 
 def _check(path: str) -> tuple[int, list[str]]:
-    # A trial's stores lie deeper than a folder of runs is searched.
-    projects = _facts.projects_in(Path(path).absolute())
-    if (
-        not (stores := find_stores(Path(path), SEARCH_DEPTH * (2 if projects else 1)))
-        and not projects
-    ):
+    stores, trials = find_stores(Path(path)), _facts.trials_in(Path(path).absolute())
+    if not (stores or trials):
         raise no_run_at(path)
     faults = [fault for store in stores for fault in faults_in(store)]
+    for file in trials:
+        try:
+            _facts.read_trial(file)
+        except CheckpointError as damage:
+            faults.append(str(damage))
     return sum(len(store.states()) for store in stores), list(dict.fromkeys(faults))

@@ -65,13 +65,21 @@ def test_back_to_the_end_of_an_earlier_phase(command):
     fit(epochs=2, phases=2)
     command("rewind", "run", "--epoch=2", "--phase=1")
     facts = command("show", "run", "--json")
-    assert (facts["step"], facts["status"]) == (6, "interrupted")
+    assert (facts["step"], facts["status"]) == (6, "paused")
     first = fit("first/best.keras", epochs=2)
     kept, expected = (keras.models.load_model(f"{n}/best.keras") for n in ("run", "first"))
     np.testing.assert_equal(kept.get_weights(), expected.get_weights())
     assert checkpoints.history("run") == first.history.history
     assert outcome(fit(epochs=2, phases=2)) == outcome(whole)
     assert Path("run.csv").read_text() == Path("whole.csv").read_text()
+
+
+def test_a_notebook_cell_that_is_run_again_goes_on_from_the_rewind(command, monkeypatch):
+    whole = fit(saving={"max_to_keep": 9})
+    monkeypatch.setattr("tests.cli.runs.restart", lambda: None)
+    command("rewind", "run", "--epoch=1")
+    assert outcome(fit(saving={"max_to_keep": 9})) == outcome(whole)
+    assert len(command("show", "run", "--json")["phases"]) == 1
 
 
 def test_a_damaged_state_is_refused_and_nothing_moves(command):

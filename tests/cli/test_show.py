@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -86,14 +87,25 @@ def test_a_search_has_a_row_for_each_trial(command):
         assert row["hyperparameters"] == trial.hyperparameters.values
     assert command("show", "searches").count("rate=") == 2
     Path(tuner.get_trial_dir("1"), "trial.json").write_text("{")
-    assert "trial.json is not the JSON" in command("show", "searches", status=2)
+    assert "trial.json is not the JSON" in command("verify", ".", status=1)
+    with warnings.catch_warnings(action="default"):
+        text = command("show", ".")
+    assert text.count("rate=") == 1 and "Passing over a trial" in text
+
+
+def test_a_copy_is_another_run_and_a_link_is_not(command):
+    fit(epochs=2)
+    shutil.copytree("run", "backup")
+    Path("latest").symlink_to("run")
+    assert [each["path"] for each in command("show", ".", "--json")] == ["backup", "run"]
+    assert "holds 2 runs" in command("rewind", ".", "--epoch=1", status=2)
 
 
 def test_curves_have_their_phases_restarts_best_and_sparse_validations(command):
     with pytest.raises(Crash):
         fit("$run$", At(batch=17), phases=2, validation_freq=[1, 4])
     history = fit("$run$", phases=2, validation_freq=[1, 4]).history.history
-    curves = Curves.of(one_run("$run$"), "name")
+    curves = Curves.of(one_run("$run$"))
     assert curves.logs["loss"][0] == list(range(1, 9))
     first = checkpoints.history("$run$", phase=1)
     assert curves.logs["val_loss"] == ([1, 4, 5, 8], first["val_loss"] + history["val_loss"])

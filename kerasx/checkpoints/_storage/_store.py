@@ -1,5 +1,6 @@
 """A folder of states."""
 
+import datetime
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
@@ -37,6 +38,10 @@ class Age(NamedTuple):
 def state_name(phase: int, clock: Clock) -> str:
     prefix = f"phase-{phase + 1:02d}-" if phase else ""
     return f"{prefix}epoch-{clock.epoch:04d}-step-{clock.step:08d}"
+
+
+def rewind_name(timestamp: float) -> str:
+    return f"rewound-{datetime.datetime.fromtimestamp(timestamp, datetime.UTC):%Y%m%d-%H%M%S-%f}"
 
 
 def is_state_name(name: str) -> bool:
@@ -79,6 +84,10 @@ class Store:
         _horizons.pop(self.folder.resolve(), None)
         if phase is not None:
             _horizons[self.folder.resolve()] = phase
+
+    def rewinds(self) -> list[str]:
+        """The names of the folders that rewinds have left, oldest first."""
+        return sorted(path.name for path in self.folder.glob("rewound-*"))
 
     def lock(self) -> Lock:
         self.folder.mkdir(parents=True, exist_ok=True)
