@@ -71,11 +71,15 @@ class NewOptimizer(keras.callbacks.Callback):
     def load_state_dict(self, state: dict) -> None: ...
 
 
-def hyperband(library: object, seed: int, *callbacks: object) -> tuple[float, float]:
+def hyperband(
+    library: object, seed: int, *callbacks: object, **options: bool
+) -> tuple[float, float]:
     """The best loss, and the share of the promoted trials' parents that had passed their best."""
     keras.utils.set_random_seed(seed)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        tuner = library.Hyperband(build, "val_loss", max_epochs=9, seed=seed, directory=folder)
+        tuner = library.Hyperband(
+            build, "val_loss", max_epochs=9, seed=seed, directory=folder, **options
+        )
         tuner.search(callbacks=list(callbacks), **FIT)
     trials = tuner.oracle.trials
     promoted = (each.hyperparameters.values.get("tuner/trial_id") for each in trials.values())
@@ -92,8 +96,13 @@ def main() -> None:
         print(f"RESULT {name}: stopped in a trial's epoch 3, 10 and 19 of 20, it loses {lost}")
     stock = np.array([hyperband(keras_tuner, seed)[0] for seed in SEEDS])
     print(f"RESULT keras-tuner: Hyperband's best val_loss {stock.mean():.4f}", flush=True)
-    for name, callbacks in (("kerasx", []), ("kerasx, new optimizer", [NewOptimizer()])):
-        losses, past = np.transpose([hyperband(kerasx.tuning, n, *callbacks) for n in SEEDS])
+    for name, callbacks, carry_state in (
+        ("kerasx", [], False),
+        ("kerasx, carry_state", [], True),
+        ("kerasx, carry_state but a new optimizer", [NewOptimizer()], True),
+    ):
+        found = [hyperband(kerasx.tuning, n, *callbacks, carry_state=carry_state) for n in SEEDS]
+        losses, past = np.transpose(found)
         gaps = losses - stock
         print(
             f"RESULT {name}: {losses.mean():.4f}, which is {gaps.mean():+.4f} with a standard "

@@ -22,6 +22,7 @@ class Progress:
     folder: Path
     attempt: int = 0
     has_begun: bool = False
+    carries_state: bool = True  # A promoted trial of kerasx 0.1.0 always had its parent's state.
     best: float | None = None  # The weights in the trial's file have this value of the objective.
     results: list[Any] = dataclasses.field(default_factory=list)
 
@@ -50,7 +51,7 @@ class Progress:
             _seam.fetch(parent.folder)
             for store in filter(Path.is_dir, parent.folder.glob("execution*/*")):
                 shutil.copytree(store, self.folder / store.relative_to(parent.folder))
-        self.has_begun = True
+        self.has_begun, self.carries_state = True, parent is not None
         self._save()
 
     def finish_execution(self, result: Any, best: float | None, keeps_state: bool) -> None:

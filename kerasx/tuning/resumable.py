@@ -16,7 +16,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FatalValueError
 
 from kerasx._fit._callback import FitCallback
-from kerasx._messages import check_positive, warn
+from kerasx._messages import check_choice, check_positive, warn
 from kerasx._model import _generators
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.checkpoints import CheckpointError
@@ -40,6 +40,7 @@ class ResumableTuner(_tuner_compat.Seams):
     The search then ends with the trials, scores and best model of one that was never stopped.
     List it before the tuner among the bases. Its arguments are the tuner's. `directory` may be a
     URL, with `storage_options`, `upload_deadline` and `outage_limit` as in `ModelCheckpoint`.
+    `carry_state` is for `Hyperband`.
 
     Examples:
         >>> import keras_tuner
@@ -65,8 +66,11 @@ class ResumableTuner(_tuner_compat.Seams):
         storage_options: Options = None,
         upload_deadline: float = Limits.deadline,
         outage_limit: float = Limits.outage,
+        carry_state: bool = False,
         **kwargs: Any,
     ) -> None:
+        check_choice("carry_state", carry_state, (True, False))
+        self.carry_state = carry_state
         if directory := kwargs.get("directory"):
             local = to_local("directory", os.fspath(directory), storage_options)
             kwargs["directory"] = directory if local == os.fspath(directory) else local
@@ -162,7 +166,7 @@ class ResumableTuner(_tuner_compat.Seams):
 
     def _start_progress(self, trial: Trial, progress: Progress) -> None:
         parent_id = trial.hyperparameters.values.get(PARENT)
-        parent = self._progress(parent_id) if parent_id else None
+        parent = self._progress(parent_id) if parent_id and self.carry_state else None
         if parent and not any(parent.folder.glob("execution*/*/epoch-*")):
             parent = None
             warn(
@@ -180,7 +184,8 @@ class ResumableTuner(_tuner_compat.Seams):
         own = {name: value for name, value in values.items() if not name.startswith("tuner/")}
         key = [_tuner_compat.seed_of(self.oracle), _hash(own), self._number, progress.attempt]
         self._seed = _generators.derive_seed([abs(part) for part in key])
-        self._has_parents_state = PARENT in values and any(states.glob("*/epoch-*"))
+        self._has_parents_state = progress.carries_state and any(states.glob("*/epoch-*"))
+        self._has_parents_state &= PARENT in values
         if self._has_parents_state and "initial_epoch" in kwargs:
             # A state has its own epoch, and a later `fit` may have no state.
             kwargs["initial_epoch"] = 0
@@ -211,7 +216,7 @@ class ResumableTuner(_tuner_compat.Seams):
             _close_fits(callbacks)
         self._shared_data.save(execution)
         progress.finish_execution(
-            result, checkpoint.best_score, keeps_state="tuner/round" in values
+            result, checkpoint.best_score, keeps_state=self.carry_state and "tuner/round" in values
         )
         return result
 

@@ -34,7 +34,8 @@ class BayesianOptimization(ResumableTuner, keras_tuner.BayesianOptimization):
 class Hyperband(ResumableTuner, keras_tuner.Hyperband):
     """`keras_tuner.Hyperband`, made `Resumable`.
 
-    A promoted trial goes on from the whole last state of its parent, and so equals one long run.
+    As in keras-tuner, a promoted trial starts from its parent's best weights with a new optimizer.
+    With `carry_state=True` it goes on from the parent's whole last state, and equals one long run.
 
     Examples:
         >>> tuner = kerasx.tuning.Hyperband(build, "loss", max_epochs=9, project_name="hyperband")

@@ -116,7 +116,26 @@ def test_an_interruption_at_any_write_leaves_the_trials_of_keras_tuner(
     assert interruptions > 8 and found == expected
 
 
-def test_a_promoted_trial_equals_one_long_run():
+def test_a_promoted_trial_starts_as_in_keras_tuner_and_survives_a_kill():
+    def seeded(hp):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.Adam(hp.Float("rate", 0.01, 0.1)), "mse")
+        return model
+
+    def run(folder, kill_at=(), **arguments):
+        tuner = tuner_in(folder, "Hyperband", seeded, **arguments)
+        fit = {"batch_size": 40, "validation_data": (X, Y), "shuffle": False, "verbose": 0}
+        tuner.search(X, Y, callbacks=[Tally(folder, kill_at, interrupt)], **fit)
+        assert "tuner/trial_id" in tuner.oracle.trials["0003"].hyperparameters
+        return {name: (each.score, each.best_step) for name, each in tuner.oracle.trials.items()}
+
+    with pytest.raises(KeyboardInterrupt):
+        run("ours", [5])
+    assert run("ours") == run("stock", library=keras_tuner)
+
+
+def test_a_promoted_trial_that_carries_the_state_equals_one_long_run():
     kept = []
 
     class Watched(kerasx.tuning.Hyperband):
@@ -124,7 +143,9 @@ def test_a_promoted_trial_equals_one_long_run():
             kept.append(len(list(Path(self.project_dir).glob("*/resume/*/*/epoch-*"))))
 
     def run(kill_at):
-        tuner = Watched(build, "val_loss", max_epochs=3, seed=1, directory="hyperband")
+        tuner = Watched(
+            build, "val_loss", max_epochs=3, seed=1, directory="hyperband", carry_state=True
+        )
         fit = {"batch_size": 40, "validation_data": (X, Y + 9), "verbose": 0}
         tuner.search(X, Y + 9, callbacks=[Tally("hyperband", kill_at, interrupt)], **fit)
         return tuner
@@ -202,7 +223,7 @@ def test_it_goes_on_with_a_search_that_keras_tuner_began(capsys):
     fit = {"validation_data": VALIDATION, "verbose": 0}
     with pytest.raises(KeyboardInterrupt):
         stock.search(X, Y, callbacks=[Tally("search", [3], interrupt)], **fit)
-    tuner = tuner_in("search", "Hyperband", project_name="p")
+    tuner = tuner_in("search", "Hyperband", project_name="p", carry_state=True)
     tuner.oracle.max_trials = 4
     tuner.oracle.trials["0000"].score = 0.0
     with pytest.warns(KerasxWarning, match="Trial 0000 left no state"):
