@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--overwrite", action="store_true", help="delete the run's checkpoints")
     arguments = parser.parse_args()
     output, quick = arguments.output, arguments.quick
-    steps = arguments.steps or (12 if quick else 3000)
+    steps = arguments.steps or (32 if quick else 3000)
 
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy(arguments.precision)

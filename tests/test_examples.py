@@ -85,8 +85,9 @@ def test_mixed_precision_detector():
     options = "--precision", "mixed_float16", "--keep", "2"
     _, overlap = kill_and_resume("mixed_precision_detector", *options)
     assert overlap > 0.2, "an untrained detector's boxes are empty"
-    assert files("checkpoints/epoch-*") == ["epoch-0001-step-00000008", "epoch-0002-step-00000012"]
-    assert files("models/*.keras") == ["epoch-002.keras"] and files("result.png")
+    assert files("checkpoints/epoch-*") == ["epoch-0005-step-00000028", "epoch-0006-step-00000032"]
+    assert files("models/*.keras") == [f"epoch-00{n}.keras" for n in (2, 4, 6)]
+    assert files("result.png")
 
 
 @pytest.mark.slow

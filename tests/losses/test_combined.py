@@ -63,7 +63,7 @@ def test_a_plain_model_trains_as_on_a_hand_written_sum_and_logs_each_term():
     ours.compile("sgd", combined, weighted_metrics=combined.metrics())
     stock.compile("sgd", by_hand)
     for model in (ours, stock):
-        model.fit(X, Y, sample_weight=rows, batch_size=8, epochs=2, verbose=0)
+        model.fit(X, Y, sample_weight=rows, batch_size=8, epochs=2, shuffle=False, verbose=0)
     np.testing.assert_allclose(ours.get_weights()[0], stock.get_weights()[0], rtol=1e-5)
     logs = {name: np.array(values) for name, values in ours.history.history.items()}
     np.testing.assert_allclose(logs["loss"], stock.history.history["loss"], rtol=1e-5)

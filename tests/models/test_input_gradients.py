@@ -25,11 +25,16 @@ def test_structures_and_second_derivatives_are_the_backends_own():
     def derivative(function):
         return lambda x: model.input_gradients(function, x)
 
+    def in_place(x):
+        x *= 3
+        return x
+
     point = ops.convert_to_tensor(X)
     for function, wanted in [
         (derivative(derivative(ops.sin)), -np.sin(X)),
         (derivative(derivative(lambda x: 3 * x)), 0),
         (derivative(lambda x: x * point), X),
+        (derivative(in_place), 3),
     ]:
         np.testing.assert_allclose(ops.convert_to_numpy(function(point)), wanted, atol=1e-5)
     with pytest.raises(TypeError, match=r"`inputs` must be tensors of floats.*int32"):

@@ -71,7 +71,8 @@ def pull_back(
     with torch.enable_grad():
         # The inputs are copied, so that one that `function` also closes over is a constant there.
         inputs = [each.clone().requires_grad_() for each in inputs]
-        total, aux = function(inputs)
+        # A function that works in place must not change the tensors that are differentiated for.
+        total, aux = function([each.clone() for each in inputs])
 
     def gradients_times(factor: Any) -> list[Any]:
         if not total.requires_grad:
