@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import os
 import time
 from pathlib import Path
 from typing import Any
 
 from kerasx.checkpoints._checkpoint import CheckpointError
-from kerasx.checkpoints._saved_run import SavedRun, root_of
+from kerasx.checkpoints._saved_run import SavedRun, records_by_store, root_of
 from kerasx.checkpoints._storage import _commit, _kept_files, _seam, _store
 from kerasx.checkpoints._storage._format import DamagedError, State
 from kerasx.checkpoints._storage._store import Store, age_of
@@ -32,16 +31,13 @@ class Rewound:
 def rewind(run: SavedRun, target: State, force: bool = False) -> Rewound:
     """`force` takes a run in a bucket over, though it has saved a short while ago."""
     storage, rewound = _seam.storage_of(target.path), Rewound()
-    folders = (Path(os.path.normpath(target.path.parent / each)) for each in target.records())
-    stores = list(map(Store, dict.fromkeys([*folders, *(each.folder for each in run.stores)])))
+    folders = [*records_by_store(target), *(each.folder for each in run.stores)]
+    stores = list(map(Store, dict.fromkeys(folders)))
     for store in stores:
         storage.refresh(store.folder)
     stores = [store for store in stores if store.exists()]
     check_is_stopped(SavedRun(stores), force)
-    then = {
-        Path(os.path.normpath(target.path.parent / relative)): record
-        for relative, record in target.records(with_files=True).items()
-    }
+    then = records_by_store(target, with_files=True)
     target.verify()
     name = _store.rewind_name(time.time())
     with contextlib.ExitStack() as claims:

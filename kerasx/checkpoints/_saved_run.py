@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from kerasx._messages import warn
 from kerasx.checkpoints._checkpoint import CheckpointError
@@ -97,9 +98,7 @@ class SavedRun:
 
     def bests(self, state: State) -> list[Best]:
         """As they were at that state, those of this run's first store first."""
-        records = {
-            Path(os.path.normpath(state.path.parent / p)): r for p, r in state.records().items()
-        }
+        records = records_by_store(state)
         own = [each.folder for each in self.stores]
         found: dict[str, Best] = {}
         for folder in sorted(
@@ -134,7 +133,13 @@ def root_of(store: Store) -> Path:
     return store.folder.parent if store.folder.suffix == ".state" else store.folder
 
 
-def find_stores(path: Path, depth: float = SEARCH_DEPTH) -> list[Store]:
+def records_by_store(state: State, with_files: bool = False) -> dict[Path, dict[str, Any]]:
+    """A state's records, by the folders of the stores that they belong to."""
+    records = state.records(with_files).items()
+    return {Path(os.path.normpath(state.path.parent / path)): each for path, each in records}
+
+
+def find_stores(path: Path) -> list[Store]:
     """Those that `path` names as a `filepath`, or else those in and below that folder."""
     path = Path(os.path.normpath(path.absolute()))
     if not path.is_dir():
@@ -143,10 +148,10 @@ def find_stores(path: Path, depth: float = SEARCH_DEPTH) -> list[Store]:
         return [Store(path.parent)]
     if (store := Store(path)).exists():
         return [store, *map(Store, sorted(path.glob("*.state")))]
-    storage_of(path).refresh(path, depth)
+    storage_of(path).refresh(path, SEARCH_DEPTH)
     # A link such as `latest` leads to a store that may be listed under its own name too.
     found = sorted(
-        _stores_below(path, depth), key=lambda each: each.folder == each.folder.resolve()
+        _stores_below(path, SEARCH_DEPTH), key=lambda each: each.folder == each.folder.resolve()
     )
     unique = {each.folder.resolve(): each for each in found}
     return sorted(unique.values(), key=lambda each: each.folder)
