@@ -1,9 +1,11 @@
 """Data workers, the processes that they start, and how both end."""
 
+import itertools
 import multiprocessing
 import os
 import signal
 import subprocess
+import threading
 import time
 
 import keras
@@ -11,28 +13,29 @@ import numpy as np
 import pytest
 
 from kerasx.data import Resumable
-from tests.support import in_process
+from tests.support import in_process, kill
 
 KINDS = pytest.mark.parametrize("kind", ["PyDataset", "DataLoader"])
 
 
 class Calls(keras.utils.PyDataset):
-    def __init__(self, function):
-        super().__init__(workers=1, use_multiprocessing=True)
+    def __init__(self, function, workers, use_multiprocessing=True):
+        super().__init__(workers=workers, use_multiprocessing=use_multiprocessing)
         self.function = function
 
     def __len__(self):
-        return 3
+        return 12
 
     def __getitem__(self, index):
         return np.array(self.function(index))
 
 
-def in_a_worker(kind, function):
+def in_a_worker(kind, function, workers=1):
     multiprocessing.set_start_method("fork", force=True)  # As in a script's own process.
-    source = Calls(function)
+    source = Calls(function, workers)
     if kind == "DataLoader":
-        source = pytest.importorskip("torch").utils.data.DataLoader(source, None, num_workers=1)
+        torch = pytest.importorskip("torch")
+        source = torch.utils.data.DataLoader(source, None, num_workers=workers)
     return iter(Resumable(source))
 
 
@@ -64,6 +67,80 @@ def leave_a_hanging_worker(kind, is_dropped):
         [process], batches = multiprocessing.active_children(), None
         process.join(20)
         assert process.exitcode is not None
+
+
+def leave_while_a_worker_starts(kind):
+    global batches
+    # A worker that is still starting has its parent's handler, which swallows the signal.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    delays, forks = [], itertools.count()
+    os.register_at_fork(
+        before=lambda: delays.append(next(forks)), after_in_child=lambda: time.sleep(delays[-1])
+    )
+    batches = in_a_worker(kind, lambda index: [index], workers=2)
+    assert next(batches)[0].tolist() == [0]
+
+
+def leave_with_large_batches_under_way():
+    for _ in range(10):
+        assert next(in_a_worker("PyDataset", lambda index: np.ones(1 << 19), workers=4))[0].all()
+    assert not multiprocessing.active_children()
+
+
+class Unreadable(Exception):
+    """Can be pickled but not unpickled, as any exception with arguments of its own."""
+
+    def __init__(self, file, cause):
+        super().__init__(f"{file}: {cause}")
+
+
+def read_failing_batches():
+    def fail(error):
+        raise error
+
+    for fault, kind, message in [
+        (lambda: fail(KeyError("no such row")), KeyError, "(?s)no such row.*in fail"),
+        (lambda: fail(Unreadable("1.png", "cut short")), RuntimeError, "1.png: cut short"),
+        (threading.Lock, TypeError, "cannot pickle"),
+        (kill, RuntimeError, "worker .* exit code -9"),
+    ]:
+        batches = in_a_worker("PyDataset", lambda index, fault=fault: [fault() if index else 0], 2)
+        assert next(batches)[0].tolist() == [0]
+        with pytest.raises(kind, match=message):
+            next(batches)
+        assert not multiprocessing.active_children()
+
+
+@KINDS
+def test_a_worker_that_is_still_starting_is_ended(kind):
+    assert in_process(leave_while_a_worker_starts, kind) == 0
+
+
+def test_workers_are_ended_while_they_send_large_batches():
+    assert in_process(leave_with_large_batches_under_way) == 0
+
+
+def test_a_worker_s_failure_or_death_is_raised_at_its_batch():
+    assert in_process(read_failing_batches) == 0
+
+
+def test_threads_keep_the_order_and_their_lead_and_end_with_the_pass():
+    asked, before = [], set(threading.enumerate())
+
+    def slow_at_first(index):
+        asked.append(index)
+        time.sleep(0.1 * (index == 0))
+        return [index]
+
+    source = Calls(slow_at_first, workers=3, use_multiprocessing=False)
+    source.max_queue_size = 4
+    batches = iter(Resumable(source))
+    assert [next(batches)[0].item() for _ in range(3)] == [0, 1, 2]
+    threads, batches = set(threading.enumerate()) - before, None
+    for thread in threads:
+        thread.join(20)
+    assert threads and not any(thread.is_alive() for thread in threads)
+    assert max(asked) < 3 + 4
 
 
 @KINDS

@@ -1,8 +1,7 @@
 """A `keras.utils.PyDataset` as a source."""
 
-import collections
+import functools
 import itertools
-import multiprocessing.pool
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,9 +11,7 @@ import numpy as np
 from kerasx._messages import warn
 from kerasx._model import _generators
 from kerasx.data._sources.base import Key, Source
-from kerasx.data._sources.workers import Shelter
-
-_worker_dataset: Any = None
+from kerasx.data._sources.parallel import in_processes, in_threads
 
 
 class PyDatasetSource(Source):
@@ -43,9 +40,13 @@ class PyDatasetSource(Source):
             indices = map(int, np.random.default_rng([*seed, number]).permutation(length)[start:])
         tasks = ((index, (*seed, number, index)) for index in indices)
         dataset = self._dataset
-        if dataset.workers > 1 or (dataset.workers and dataset.use_multiprocessing):
-            return self._read_with_workers(tasks)
-        return (_seeded_item(dataset, *task) for task in tasks)
+        seeded_item, ahead = functools.partial(_seeded_item, dataset), dataset.max_queue_size or 1
+        if dataset.workers and dataset.use_multiprocessing:
+            return in_processes(seeded_item, dataset.workers, tasks, ahead)
+        if dataset.workers > 1:
+            # Threads share the global generators, so those can't be seeded for each batch.
+            return in_threads([lambda index, key: dataset[index]] * dataset.workers, tasks, ahead)
+        return (seeded_item(*task) for task in tasks)
 
     def _begin(self, number: int, seed: Key) -> None:
         """Calls the hooks for each pass up to this one. That is where most datasets reshuffle."""
@@ -62,38 +63,7 @@ class PyDatasetSource(Source):
         hooks = ("on_epoch_begin", "on_epoch_end")
         return any(getattr(kind, hook) is not getattr(base, hook) for hook in hooks)
 
-    def _read_with_workers(self, tasks: Iterator[tuple[int, Key]]) -> Iterator[Any]:
-        dataset = self._dataset
-        if dataset.use_multiprocessing:
-            shelter = Shelter()
-            pool = multiprocessing.Pool(dataset.workers, _start_worker, (dataset, shelter))
-            close = shelter.closer(pool.terminate)
-            results = (pool.apply_async(_worker_item, task) for task in tasks)
-        else:
-            # Threads share the global generators, so those can't be seeded for each batch.
-            pool = multiprocessing.pool.ThreadPool(dataset.workers)
-            close = pool.terminate
-            results = (pool.apply_async(dataset.__getitem__, (index,)) for index, _ in tasks)
-        try:
-            pending = collections.deque(itertools.islice(results, dataset.max_queue_size or 1))
-            while pending:
-                batch = pending.popleft().get()
-                pending.extend(itertools.islice(results, 1))
-                yield batch
-        finally:
-            close()
-
 
 def _seeded_item(dataset: keras.utils.PyDataset, index: int, key: Key) -> Any:
     with _generators.seeded(key):
         return dataset[index]
-
-
-def _start_worker(dataset: keras.utils.PyDataset, shelter: Shelter) -> None:
-    global _worker_dataset
-    _worker_dataset = dataset
-    shelter.enter()
-
-
-def _worker_item(index: int, key: Key) -> Any:
-    return _seeded_item(_worker_dataset, index, key)

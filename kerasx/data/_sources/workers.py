@@ -16,8 +16,6 @@ from types import FrameType
 from typing import Any
 
 _HELD = (signal.SIGINT, signal.SIGTERM)
-# At exit, a pool ends its workers at priority 15, and higher priorities come first.
-_BEFORE_POOLS = 20
 
 
 class Shelter:
@@ -34,7 +32,8 @@ class Shelter:
             self._writer.send_bytes(b"")
             end_workers()
 
-        return multiprocessing.util.Finalize(None, close, exitpriority=_BEFORE_POOLS)
+        # At exit, a finalizer with a priority runs before Python ends its daemon processes.
+        return multiprocessing.util.Finalize(None, close, exitpriority=0)
 
     def enter(self) -> None:
         """Installs the signal handlers in a worker.
@@ -51,6 +50,9 @@ class Shelter:
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup)
+        # A SIGTERM that came before this point is lost, and the parent would wait for ever.
+        if self._reader.poll():
+            os._exit(0)
         threading.Thread(target=self._watch, args=(parent, signals), daemon=True).start()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
