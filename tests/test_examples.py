@@ -16,6 +16,7 @@ import pytest
 from kerasx.checkpoints import latest
 from kerasx.checkpoints._storage import _format
 from kerasx.checkpoints._storage._store import Store
+from tests.events import all_steps
 from tests.support import ROOT, in_process, kill
 
 EXAMPLES = ROOT / "examples"
@@ -144,6 +145,22 @@ def test_tune():
     for _ in range(2):  # The first kill comes in the pretraining, and the second in a trial.
         assert in_process(run, "tune", killed=True) == -signal.SIGKILL
     assert scores() == whole
+
+
+def train_with_tensorboard(*arguments):
+    runpy.run_path(str(EXAMPLES / "tensorboard_restart.py"))["train"](*arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_tensorboard_restart():
+    steps = {}
+    for library in ("keras", "kerasx"):
+        codes = [in_process(train_with_tensorboard, library, Path(library), n) for n in (5, None)]
+        assert codes == [-signal.SIGKILL, 0]
+        steps[library] = all_steps(f"{library}/logs/train")["batch_loss"]
+    assert steps["keras"] != sorted(steps["keras"])
+    assert steps["kerasx"] == list(range(5, 12 * 57, 5))
 
 
 @pytest.fixture
