@@ -172,10 +172,8 @@ class Resumer:
         self._warn_if_nothing_is_trained(is_stopped)
 
     def _restore_history(self, state: State) -> None:
-        self._snapshot.history = saved = History(**self._decoded("history"))
+        self._snapshot.history = saved = History.of(state, self._arrays)
         self._fit.watch.logs = state.describe().logs
-        if not state.clock.batch:
-            saved.append(state.clock.epoch - 1, self._fit.logs)
         if (history := getattr(self._model, "history", None)) is not None:
             is_ended = self._leg.is_passed and self._leg.is_met
             ended = self._legs[self._leg.number]["history"] if is_ended else saved.lengths()

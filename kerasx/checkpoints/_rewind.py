@@ -45,7 +45,7 @@ def rewind(run: SavedRun, target: State, force: bool = False) -> Rewound:
             claims.callback(store.lock().release)
         later = {store.folder: _later_states(store, target) for store in stores}
         stores = [store for store in stores if later[store.folder]]
-        now = {store.folder: _newest_record(store) for store in stores}
+        now = {store.folder: _record_now(store) for store in stores}
         for store in stores:
             if files := now[store.folder]["files"]:
                 storage.refresh(root_of(store), max(file.count("/") for file in files))
@@ -80,11 +80,9 @@ def _later_states(store: Store, target: State) -> list[Path]:
     return [path for path in store.states() if age_of(path) > age_of(target.path)]
 
 
-def _newest_record(store: Store) -> dict[str, Any]:
-    for state in _store.readable_states(reversed(store.states())):
-        with contextlib.suppress(DamagedError):
-            return state.records(with_files=True)["."]
-    return {"files": [], "best_file": None, "best_state": None}
+def _record_now(store: Store) -> dict[str, Any]:
+    newest = store.newest_record()
+    return newest[1] if newest else {"files": [], "best_file": None, "best_state": None}
 
 
 def _set_keras_files_aside(

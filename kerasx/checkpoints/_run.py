@@ -22,7 +22,7 @@ from kerasx.checkpoints._state import _model_state, _sharded
 from kerasx.checkpoints._storage import _codec, _commit, _format, _pieces, _store
 from kerasx.checkpoints._storage._codec import Arrays
 from kerasx.checkpoints._storage._copies import Copies
-from kerasx.checkpoints._storage._format import DamagedError, State
+from kerasx.checkpoints._storage._format import State
 from kerasx.checkpoints._storage._lock import Lock
 from kerasx.checkpoints._storage._seam import Storage
 from kerasx.checkpoints._storage._writer import Writer
@@ -71,8 +71,8 @@ class Run:
         for each in self.destinations:
             if record := records.get(each.store.folder.resolve()):
                 each.adopt(record)
-            elif newest := _newest_record(each, start.phase):
-                path, record = newest
+            elif newest := each.store.newest_record(start.phase):
+                path, record = newest[0], Record(**newest[1])
                 is_own_phase = _store.age_of(path).phase == start.phase
                 each.adopt(record) if is_own_phase else each.follow(record, path.name)
 
@@ -114,12 +114,13 @@ class Run:
     @staticmethod
     def _set_keras_files_back(destination: Destination, start: Start, state: State | None) -> None:
         """Puts back the Keras files of the current phase, and keeps those that they displace."""
-        if not (destination.filepath.has_keras_files and (newest := _newest_record(destination))):
+        store = destination.store
+        if not (destination.filepath.has_keras_files and (newest := store.newest_record())):
             return
         kept, (path, record) = destination.kept_files, newest
         if _store.age_of(path).phase != start.phase:
-            kept.keep(path.name, record.files)
-        if state and (at_hand := _newest_record(destination, start.phase)):
+            kept.keep(path.name, record["files"])
+        if state and (at_hand := store.newest_record(start.phase)):
             kept.put_back(at_hand[0].name)
         if _store.age_of(path).phase == start.phase:
             kept.release(path.name)
@@ -284,15 +285,3 @@ def _records(state: State) -> dict[Path, Record]:
         (state.path.parent / relative).resolve(): Record(**fields)
         for relative, fields in state.records(with_files=True).items()
     }
-
-
-def _newest_record(
-    destination: Destination, last_phase: float = float("inf")
-) -> tuple[Path, Record] | None:
-    paths = [each for each in destination.store.states() if _store.age_of(each).phase <= last_phase]
-    for state in _store.readable_states(reversed(paths)):
-        try:
-            return state.path, Record(**state.records(with_files=True)["."])
-        except DamagedError:
-            continue
-    return None

@@ -14,7 +14,7 @@ from kerasx._messages import warn
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._state._history import History
-from kerasx.checkpoints._storage import _codec, _lock, _store
+from kerasx.checkpoints._storage import _lock, _store
 from kerasx.checkpoints._storage._format import DamagedError, State
 from kerasx.checkpoints._storage._remote._mirror import ChangedError
 from kerasx.checkpoints._storage._seam import LOCAL, storage_of
@@ -117,12 +117,9 @@ class SavedRun:
             if state is None:
                 _check_is_there(*paths)
                 return History()
-            history = History(**_codec.decode(state.content["history"], state.read_arrays()))
+            return History.of(state, state.read_arrays())
         except FileNotFoundError as error:
             raise ChangedError(f"{error.filename} was pruned while it was being read.") from None
-        if not state.clock.batch:
-            history.append(state.clock.epoch - 1, state.describe().logs)
-        return history
 
     def _paths(self) -> list[Path]:
         return sorted((path for each in self.stores for path in each.states()), key=_store.age_of)

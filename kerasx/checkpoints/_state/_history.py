@@ -1,9 +1,11 @@
 """The logs of all of a run's epochs."""
 
 import array
+from collections.abc import Mapping
 from typing import Any
 
 from kerasx.checkpoints._storage import _codec
+from kerasx.checkpoints._storage._format import State
 
 _TYPECODES = {float: "d", int: "q"}
 
@@ -26,6 +28,14 @@ class History:
         self.epochs = array.array("q") if epochs is None else epochs
         self.columns, self.rows = columns or {}, rows or {}
         self._lacks_rows = columns is not None and rows is None
+
+    @classmethod
+    def of(cls, state: State, arrays: Mapping[str, Any]) -> "History":
+        """A state that ends an epoch has that epoch's logs beside its history, and not in it."""
+        history = cls(**_codec.decode(state.content["history"], arrays))
+        if not state.clock.batch:
+            history.append(state.clock.epoch - 1, state.describe().logs)
+        return history
 
     def state_dict(self) -> dict[str, Any]:
         return {"epochs": self.epochs, "columns": self.columns, "rows": self.rows}

@@ -1,5 +1,6 @@
 """A folder of states."""
 
+import contextlib
 import datetime
 import re
 from collections.abc import Iterable, Iterator
@@ -79,6 +80,14 @@ class Store:
         """Returns the states that the script would have saved by now, had it never been stopped."""
         horizon = _horizons.get(self.folder.resolve(), float("inf"))
         return [path for path in self.states() if age_of(path).phase <= horizon]
+
+    def newest_record(self, last_phase: float = float("inf")) -> tuple[Path, dict[str, Any]] | None:
+        """Returns the newest state with a readable record of this store, and that record."""
+        paths = [path for path in self.states() if age_of(path).phase <= last_phase]
+        for state in readable_states(reversed(paths)):
+            with contextlib.suppress(DamagedError):
+                return state.path, state.records(with_files=True)["."]
+        return None
 
     def hide_phases_after(self, phase: int | None) -> None:
         _horizons.pop(self.folder.resolve(), None)
