@@ -108,10 +108,13 @@ class Feed(keras.utils.PyDataset, Served):
         self._position = Position(passes, batch)
 
     def stop_reading(self) -> None:
-        if self.reading and (self.reading.taken or self.reading.has_ended):
-            self._position = self.reading.position()
+        if not (reading := self.reading):
+            return
+        if reading.taken or reading.has_ended:
+            self._position = reading.position()
             self._restored = False
         self.reading = None
+        reading.close()
 
     def start_at_whole_pass(self) -> None:
         """Rounds a restored position up to the next pass, as any new loop over the data does."""

@@ -59,5 +59,6 @@ class FeedLoop:
             reading.taken = taken
         if not steps:
             reading.has_ended = True
+            reading.close()
             loop.open()  # Keras opens one more iterator here, for which PyTorch draws a number.
         loop.end_epoch()

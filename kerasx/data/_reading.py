@@ -42,7 +42,7 @@ class Reading:
         self._pass_starts = [(0, start)]
         self._count = 0
         self._ahead: collections.deque[Any] = collections.deque()
-        self._batches = self._read()
+        self._batches: Iterator[Any] = self._read()
         self._failure: BaseException | None = None
         self._lock = threading.Lock()
 
@@ -56,6 +56,13 @@ class Reading:
     def read_ahead(self, count: int) -> None:
         with self._lock:
             self._read_up_to(self.taken + count)
+
+    def close(self) -> None:
+        """Lets go of the source's iterator, and so of its workers.
+
+        It is dropped and not closed, as TensorFlow's thread may be reading from it.
+        """
+        self._batches = iter(())
 
     def available(self, wanted: int) -> int:
         """Returns how many more batches there are after those taken, up to `wanted`."""

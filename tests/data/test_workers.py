@@ -1,5 +1,6 @@
 """Data workers, the processes that they start, and how both end."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -7,13 +8,16 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
+from kerasx import checkpoints
 from kerasx.data import Resumable
-from tests.support import in_process, kill
+from kerasx.data._sources import parallel
+from tests.support import X, Y, in_process, kill, linear, train
 
 KINDS = pytest.mark.parametrize("kind", ["PyDataset", "DataLoader"])
 
@@ -27,16 +31,21 @@ class Calls(keras.utils.PyDataset):
         return 12
 
     def __getitem__(self, index):
-        return np.array(self.function(index))
+        batch = self.function(index)
+        return np.array(batch) if isinstance(batch, list) else batch
 
 
-def in_a_worker(kind, function, workers=1):
+def in_a_worker(*arguments, **keywords):
+    return iter(with_workers(*arguments, **keywords))
+
+
+def with_workers(kind, function, workers=1):
     multiprocessing.set_start_method("fork", force=True)  # As in a script's own process.
     source = Calls(function, workers)
     if kind == "DataLoader":
         torch = pytest.importorskip("torch")
         source = torch.utils.data.DataLoader(source, None, num_workers=workers)
-    return iter(Resumable(source))
+    return Resumable(source)
 
 
 def terminate_children(index):
@@ -60,6 +69,7 @@ def read_children(kind):
 
 def leave_a_hanging_worker(kind, is_dropped):
     global batches
+    parallel._GRACE = 0.5
     batches = in_a_worker(kind, hang_after_the_first)
     [worker] = next(batches)[0].tolist()
     assert [each.pid for each in multiprocessing.active_children()] == [worker]
@@ -109,6 +119,88 @@ def read_failing_batches():
         with pytest.raises(kind, match=message):
             next(batches)
         assert not multiprocessing.active_children()
+
+
+def count_workers_in_fit(kind):
+    gc.disable()
+    counts, (data, validation) = [], [with_workers(kind, lambda index: (X, Y)) for _ in range(2)]
+    count = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: counts.append(len(multiprocessing.active_children()))
+    )
+    linear().fit(data, None, None, 3, 0, [count], validation_data=validation, validation_steps=2)
+    # The validation's pass is not read to its end, so its worker lasts until the next begins.
+    assert counts == [1, 1, 1]
+
+
+def read_under_a_lock():
+    lock = multiprocessing.Lock()
+
+    def locked(index):
+        with lock:
+            time.sleep(0.05)
+        return [index]
+
+    with_workers("PyDataset", locked, workers=2).sample(0)
+    assert lock.acquire(block=False)
+
+
+def read_tensors_after_threads_have_run():
+    import torch
+
+    torch.set_num_threads(2)
+    assert torch.ones(1 << 20).sum() == 1 << 20
+    batches = in_a_worker("PyDataset", lambda index: torch.ones(1 << 20) * index)
+    assert [int(each[0]) for [each] in batches] == list(range(12))
+
+
+def signal_while_workers_start():
+    os.setsid()
+    forks = []
+    # The first worker gives Keras its samples, so the third is the second epoch's.
+    os.register_at_fork(
+        before=lambda: forks.append(None),
+        after_in_child=lambda: len(forks) == 3 and os.killpg(0, signal.SIGTERM),
+    )
+    train(linear(), data=with_workers("PyDataset", lambda index: (X, Y)))
+
+
+def exit_while_threads_read():
+    global batches
+    first_two = threading.Barrier(2)
+
+    def slow(index):
+        if index < 2:
+            first_two.wait()
+        time.sleep(0.3 * index)
+        Path(f"made-{index}").touch()
+        return [index]
+
+    batches = iter(Resumable(Calls(slow, workers=2, use_multiprocessing=False)))
+    next(batches)
+
+
+@KINDS
+def test_workers_end_with_their_pass(kind):
+    assert in_process(count_workers_in_fit, kind) == 0
+
+
+def test_a_worker_finishes_its_batch_and_releases_its_lock():
+    assert in_process(read_under_a_lock) == 0
+
+
+def test_a_thread_finishes_its_batch_before_the_exit():
+    assert in_process(exit_while_threads_read) == 0
+    assert Path("made-1").exists() and not Path("made-9").exists()
+
+
+def test_a_worker_can_use_pytorch():
+    pytest.importorskip("torch")
+    assert in_process(read_tensors_after_threads_have_run) == 0
+
+
+def test_a_signal_that_ends_a_starting_worker_costs_no_save():
+    assert in_process(signal_while_workers_start) == -signal.SIGTERM
+    assert checkpoints.latest("run").step == 13
 
 
 @KINDS

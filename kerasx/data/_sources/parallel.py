@@ -5,10 +5,14 @@ batch is under way, and it waits for ever for the batch of a worker that was kil
 """
 
 import collections
+import concurrent.futures
+import contextlib
 import itertools
 import multiprocessing
+import multiprocessing.util
 import pickle
 import queue
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +24,16 @@ from kerasx.data._sources.workers import Shelter
 
 Task = tuple[Any, ...]
 
+# Batches under way get this many seconds to finish, as one that is cut off may hold a lock.
+_GRACE = 30.0
+
 
 def in_threads(
     functions: Sequence[Callable[..., Any]], tasks: Iterator[Task], ahead: int
 ) -> Iterator[Any]:
     """Yields the tasks' results in order. Each function has a thread, and takes the next task."""
-    # The garbage collector may close this generator in any thread, so closing waits for none.
     work: queue.SimpleQueue[tuple[Future[Any], Task] | None] = queue.SimpleQueue()
+    pending: collections.deque[Future[Any]] = collections.deque()
 
     def serve(function: Callable[..., Any]) -> None:
         for future, task in iter(work.get, None):
@@ -41,20 +48,25 @@ def in_threads(
             pending.append(Future())
             work.put((pending[-1], task))
 
-    pending: collections.deque[Future[Any]] = collections.deque()
+    def end_threads() -> None:
+        under_way = [future for future in list(pending) if not future.cancel()]
+        for _ in functions:
+            work.put(None)
+        concurrent.futures.wait(under_way, _GRACE)
+
+    # This also runs at exit, before the processes that the threads wait for are ended.
+    close = multiprocessing.util.Finalize(None, end_threads, exitpriority=1)
     try:
         for function in functions:
             threading.Thread(target=serve, args=(function,), daemon=True).start()
         submit(ahead)
         while pending:
-            result = pending.popleft().result()
+            result = pending[0].result()
+            pending.popleft()
             submit(1)
             yield result
     finally:
-        for future in pending:
-            future.cancel()
-        for _ in functions:
-            work.put(None)
+        close()
 
 
 def in_processes(
@@ -66,8 +78,10 @@ def in_processes(
 
     def end_workers() -> None:
         for worker in workers:
-            worker.process.kill()
+            worker.dismiss()
         for worker in workers:
+            worker.process.join(1)
+            worker.process.kill()
             worker.process.join()
 
     close = shelter.closer(end_workers)
@@ -82,11 +96,9 @@ class _Worker:
     """Calls a function in a process of its own, through a pipe of its own."""
 
     def __init__(self, function: Callable[..., Any], shelter: Shelter) -> None:
-        self._pipe, other_end = multiprocessing.Pipe()
-        with other_end:
-            arguments = function, other_end, shelter
-            self.process = multiprocessing.Process(target=_answer, args=arguments, daemon=True)
-            self.process.start()
+        self._function, self._shelter = function, shelter
+        self._may_restart = True
+        self._start()
 
     def __call__(self, *task: Any) -> Any:
         try:
@@ -94,23 +106,48 @@ class _Worker:
             result, failure = self._pipe.recv()
         except (EOFError, OSError):
             self.process.join(1)
-            raise RuntimeError(
-                f"A data worker has ended with exit code {self.process.exitcode}. If the machine "
-                "is out of memory, lower the dataset's `workers` or `max_queue_size`."
-            ) from None
+            if not self._may_restart:
+                raise _death(self.process.exitcode) from None
+            # A signal to the process group ends a worker that has not yet entered its shelter.
+            self._may_restart = False
+            self._start()
+            return self(*task)
+        self._may_restart = False
         if failure is not None:
             raise failure
         return result
 
+    def dismiss(self) -> None:
+        self._may_restart = False
+        with contextlib.suppress(OSError):
+            self._pipe.send(None)
+
+    def _start(self) -> None:
+        pipe, other_end = multiprocessing.Pipe()
+        with other_end:
+            arguments = self._function, other_end, self._shelter
+            process = multiprocessing.Process(target=_answer, args=arguments, daemon=True)
+            process.start()
+        self._pipe, self.process = pipe, process
+
+
+def _death(exit_code: int | None) -> RuntimeError:
+    hint = " If the machine is out of memory, lower the dataset's `workers` or `max_queue_size`."
+    return RuntimeError(
+        f"A data worker has ended with exit code {exit_code}.{hint * (exit_code == -9)}"
+    )
+
 
 def _answer(function: Callable[..., Any], pipe: Connection, shelter: Shelter) -> None:
     shelter.enter()
-    while True:
-        task = pipe.recv()
-        try:
-            pipe.send((function(*task), None))
-        except Exception as failure:
-            pipe.send((None, _portable(failure)))
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # PyTorch's thread pool hangs after a fork.
+    with contextlib.suppress(EOFError, OSError):  # The parent has ended.
+        for task in iter(pipe.recv, None):
+            try:
+                pipe.send((function(*task), None))
+            except Exception as failure:
+                pipe.send((None, _portable(failure)))
 
 
 def _portable(failure: Exception) -> Exception:

@@ -104,12 +104,13 @@ class _PlannedBatches:
 
 
 def _sheltered(batches: Iterable[Any], shelter: Shelter) -> Iterator[Any]:
-    close = shelter.closer()
+    # The closer owns the iterator. So that ends its workers only once the shelter is closed, and
+    # never as part of a cycle of garbage, in which its queues would be closed first.
+    owned: list[Iterator[Any]] = []
+    close = shelter.closer(owned.clear)
     try:
-        # This variable keeps the workers alive until the shelter is closed, unlike `yield from`.
-        iterator = iter(batches)
-        for batch in iterator:  # noqa: UP028
-            yield batch
+        owned.append(iter(batches))
+        yield from owned[0]
     finally:
         close()
 
