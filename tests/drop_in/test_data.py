@@ -2,6 +2,7 @@
 
 import functools
 import random
+import time
 
 import keras
 import numpy as np
@@ -36,13 +37,18 @@ def tf_rows():
 
 
 def augmented():
+    import tensorflow as tf
+
     noise = keras.layers.RandomZoom(0.3)
+    # Autotuning prefetches, so Keras's first look would draw more or fewer zooms by the timing.
+    untuned = tf.data.Options()
+    untuned.autotune.enabled = False
 
     def augment(x, y):
         images = noise(x[:, :, None, None])
         return images[:, :, 0, 0], y
 
-    return tf_rows().shuffle(37).batch(8).map(augment)
+    return tf_rows().shuffle(37).batch(8).map(augment).with_options(untuned)
 
 
 def from_generator():
@@ -69,6 +75,14 @@ class Reshuffling(keras.utils.PyDataset):
 
     def on_epoch_end(self):
         np.random.shuffle(self.order)
+
+
+class Unhurried(Reshuffling):
+    """Keras trains on what its first look leaves over, which is fixed only if all is queued."""
+
+    def __getitem__(self, index):
+        time.sleep(0.1)
+        return super().__getitem__(index)
 
 
 def generate(passes=10**6, rng=np.random):
@@ -129,7 +143,7 @@ CASES = {
     "tf.data from a generator": lambda: {"x": from_generator()},
     "tf.data with one shuffle for both": shared_shuffle,
     "PyDataset": lambda: {"x": Reshuffling(), "validation_data": Reshuffling()},
-    "PyDataset with workers": lambda: {"x": Reshuffling(0, workers=2)},
+    "PyDataset with workers": lambda: {"x": Unhurried(0, workers=2)},
     "generator": lambda: {"x": generate(), "steps_per_epoch": 5},
     "generators": lambda: {
         "x": generate(rng=np.random.default_rng(0)),
