@@ -104,13 +104,15 @@ class _PlannedBatches:
 
 
 def _sheltered(batches: Iterable[Any], shelter: Shelter) -> Iterator[Any]:
-    # The closer owns the iterator. So that ends its workers only once the shelter is closed, and
-    # never as part of a cycle of garbage, in which its queues would be closed first.
+    # The closer holds the iterator until the shelter is closed. If the garbage collector had it,
+    # its queues would be closed first, and it would wait for workers that it can't reach.
     owned: list[Iterator[Any]] = []
     close = shelter.closer(owned.clear)
     try:
         owned.append(iter(batches))
-        yield from owned[0]
+        # `yield from` would close the iterator before the shelter.
+        for batch in owned[0]:  # noqa: UP028
+            yield batch
     finally:
         close()
 
