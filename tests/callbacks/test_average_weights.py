@@ -145,4 +145,5 @@ def test_memory_does_not_grow_with_the_checkpoints():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     # Beside the mean, one variable at a time is copied, and each is about half of this model.
-    assert peak < 2.6 * size_of(model)
+    # TensorFlow may hold on to the arrays last assigned, and then those are traced as well.
+    assert peak < (3.3 if BACKEND == "tensorflow" else 2.6) * size_of(model)
