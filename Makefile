@@ -43,8 +43,8 @@ test-ci test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/pyt
 test-ci: MARKED = not exhaustive
 test-all: MARKED = exhaustive or not exhaustive
 test-all: test-versions
-test-ci test-all: $(MINIO) test test-floor $(VENV)/.backends $(ADDONS)/.installed
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "slow and ($(MARKED))"
+test-ci test-all: $(MINIO) test-floor $(VENV)/.backends $(ADDONS)/.installed
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "$(MARKED) or not slow"
 	KERAS_BACKEND=jax $(PYTEST) -m "$(MARKED)"
 	KERAS_BACKEND=torch $(PYTEST)
 

@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +25,32 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--passed-tests",
+        type=Path,
+        help="a file that notes the tests that pass on each set-up, which later runs leave out",
+    )
+
+
+def _name_in_notes(test):
+    set_up = (os.environ.get(name) for name in ("KERAS_BACKEND", "PYTHONPATH"))
+    return json.dumps([*set_up, test.nodeid])
+
+
+def pytest_collection_modifyitems(config, items):
+    if (notes := config.getoption("--passed-tests")) and notes.exists():
+        passed = set(notes.read_text().splitlines())
+        items[:] = [each for each in items if _name_in_notes(each) not in passed]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (notes := config.getoption("--passed-tests")) and not hasattr(config, "workerinput"):
+        with notes.open("a") as file:
+            for report in terminalreporter.stats.get("passed", ()):
+                print(_name_in_notes(report), file=file)
 
 
 def pytest_collection_finish():

@@ -1,6 +1,7 @@
 """Data workers, the processes that they start, and how both end."""
 
 import gc
+import importlib.util
 import itertools
 import multiprocessing
 import os
@@ -19,7 +20,11 @@ from kerasx.data import Resumable
 from kerasx.data._sources import parallel
 from tests.support import X, Y, in_process, kill, linear, train
 
-KINDS = pytest.mark.parametrize("kind", ["PyDataset", "DataLoader"])
+# The test must skip in its own process: in a child, a skip is only a failure.
+NEEDS_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+KINDS = pytest.mark.parametrize(
+    "kind", ["PyDataset", pytest.param("DataLoader", marks=NEEDS_TORCH)]
+)
 
 
 class Calls(keras.utils.PyDataset):
@@ -43,7 +48,8 @@ def with_workers(kind, function, workers=1):
     multiprocessing.set_start_method("fork", force=True)  # As in a script's own process.
     source = Calls(function, workers)
     if kind == "DataLoader":
-        torch = pytest.importorskip("torch")
+        import torch
+
         source = torch.utils.data.DataLoader(source, None, num_workers=workers)
     return Resumable(source)
 
@@ -193,8 +199,8 @@ def test_a_thread_finishes_its_batch_before_the_exit():
     assert Path("made-1").exists() and not Path("made-9").exists()
 
 
+@NEEDS_TORCH
 def test_a_worker_can_use_pytorch():
-    pytest.importorskip("torch")
     assert in_process(read_tensors_after_threads_have_run) == 0
 
 
