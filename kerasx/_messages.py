@@ -5,8 +5,6 @@ import numbers
 import warnings
 from typing import Any
 
-urls: dict[str, str] = {}
-
 
 class KerasxWarning(UserWarning):
     """The category of every warning that kerasx gives.
@@ -18,15 +16,8 @@ class KerasxWarning(UserWarning):
     """
 
 
-def with_urls(message: str) -> str:
-    """Puts each bucket's URL, which users know, in place of the local folder that mirrors it."""
-    for folder, url in list(urls.items()):
-        message = message.replace(folder, url)
-    return message
-
-
 def warn(message: str) -> None:
-    warnings.warn(with_urls(message), KerasxWarning, stacklevel=3)
+    warnings.warn(message, KerasxWarning, stacklevel=3)
 
 
 def check_int(name: str, value: object, minimum: int = 1) -> int:

@@ -9,6 +9,8 @@ import pytest
 
 from kerasx.cli import main
 
+pytest_plugins = ["tests.cloud.fixtures"]
+
 # Test processes share few cores, and PyTorch's threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

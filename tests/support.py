@@ -215,7 +215,7 @@ def start_process(function, *arguments, **keywords):
     context = multiprocessing.get_context("forkserver")
     # Keras imports these late: TensorFlow to seed it, on any backend.
     late = ["tensorflow", "torch._dynamo"] if BACKEND == "torch" else ["tensorflow"]
-    context.set_forkserver_preload(["kerasx.cycles", "kerasx.callbacks", "pytest", *late])
+    context.set_forkserver_preload(["kerasx.cycles", "kerasx.callbacks", "pytest", "s3fs", *late])
     process = context.Process(target=run_quickly, args=(function, *arguments), kwargs=keywords)
     process.start()
     return process

@@ -37,6 +37,8 @@ class Fit:
     Attributes:
         running: Keras's side of it, or None if a loop of the script's own calls the callbacks.
         executed: The number of batches in the last execution.
+        last_batch: The number that Keras has given the last batch.
+        batch_logs: That batch's logs, as the step has returned them.
         measured: What `_measure` has added to the last batch's logs.
         is_paused: Whether training was stopped within the epoch.
         is_finished: Whether the run has nothing left for this `fit` to train.
@@ -53,6 +55,7 @@ class Fit:
         self.watch = Watch(self.model)
         self.guard = Guard(self.close)
         self.executed = 1
+        self.last_batch, self.batch_logs = 0, Logs()
         self.measured: Logs = {}
         self.is_open = self.is_paused = self.is_finished = self.is_deferring = False
         self._driver, self._listeners = driver, list(members)
@@ -172,6 +175,7 @@ class Fit:
             self._wrap_execution()
 
     def on_train_batch_end(self, tell: Tell, batch: int, logs: Logs | None = None) -> None:
+        self.last_batch, self.batch_logs = batch, logs or {}
         if self._is_reentering:
             self._is_reentering, self.model.stop_training = False, self.is_finished
             return

@@ -9,7 +9,7 @@ import numpy as np
 
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._state import _tracking
-from kerasx.checkpoints._storage._urls import Options
+from kerasx.checkpoints._storage._paths import Options
 
 
 def check_filepath(filepath: PathLike, save_weights_only: bool, storage_options: Options) -> str:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from kerasx import _keras
 from kerasx._fit._clock import Clock
-from kerasx._messages import warn, with_urls
+from kerasx._messages import warn
 from kerasx.checkpoints._start import Start
 
 
 def announce(start: Start, clock: Clock, missing: Sequence[str], is_live: bool = False) -> None:
-    path = with_urls(str(start.foreign.path if start.foreign else start.state))
+    path = start.foreign.path if start.foreign else start.state
     which = f"phase {start.phase + 1} " if start.phase or start.has_later_phases else ""
     within = f" and {clock.batch} batches" if clock.batch else ""
     weights = ", with the live weights" if is_live else ""

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -28,6 +27,7 @@ from kerasx.checkpoints._state._history import History
 from kerasx.checkpoints._state._snapshot import Snapshot
 from kerasx.checkpoints._storage import _codec
 from kerasx.checkpoints._storage._format import State
+from kerasx.checkpoints._storage._paths import AnyPath
 from kerasx.checkpoints._storage._writer import Writer
 from kerasx.data._feed import Feed
 
@@ -55,21 +55,20 @@ class Resumer:
         self._is_trial, destinations = is_trial, self._run.destinations
         self._visit = visit = self._describe_fit()
         Writer.settle()
-        self._run.refresh()
+        self._run.check_storage()
         _sharded.check(self._model, [each.filepath for each in destinations])
         for each in destinations:
             each.store.hide_phases_after(None)
         self._start = start = Start.from_fields(_workers.from_chief(self._find), self._root)
         visit.phase, visit.next_leg = start.phase, start.next_leg
-        folders = [] if is_trial else [each.store.folder for each in destinations]
-        visits = _phases.visits_to(start.run, folders)
+        visits = _phases.visits_to(start.run, [] if is_trial else [n.store for n in destinations])
         self._last = visits[-1] if visits else None
         if start.state:
             self._open(State.open(start.state))
         self._run.read_records(start, self._state)
         self._takeover = self._take_over(start.foreign) if start.foreign else None
         self._snapshot.tracked.check()
-        self._run.claim_folders(start, self._state)
+        self._run.claim_folders(start, self._state, self._is_live)
         visits[:] = [*(each for each in visits if each.phase < visit.phase), visit]
         self._snapshot.header = {
             "run": start.run,
@@ -90,7 +89,7 @@ class Resumer:
         return _start.find(self._run.destinations, visit, not self._fit.running).fields(self._root)
 
     @property
-    def _root(self) -> Path:
+    def _root(self) -> AnyPath:
         return self._run.destinations[0].filepath.root
 
     def _open(self, state: State) -> None:
@@ -148,6 +147,8 @@ class Resumer:
         if self._leg.is_new:
             feeds = [each for each in self._items if isinstance(each, Feed) and state.clock.batch]
             self._items = [*self._listed, *feeds]
+        if not self._is_live:
+            self._run.write_lost_best_files()
         self._restore_model_and_callbacks()
         self._compare_rates()
         fit.is_finished |= self._leg.is_passed

@@ -90,7 +90,7 @@ class Saver(Hooks):
         if self._has_begun_step:
             self._agree()
             self._save(everywhere=True)
-        self._run.keep_keras_files(self._state_name(), self._signalled_at)
+        self._run.keep_keras_files()
 
     def _before_validation(self) -> None:
         if self.trail:
@@ -107,8 +107,7 @@ class Saver(Hooks):
 
     def _after_training(self) -> None:
         _optimizers.separate_averages(self._fit.model)
-        self._run.wait()
-        self._run.storage.wait(self._signalled_at)
+        self._run.finish(self._signalled_at)
         self._signals.uninstall()
         self._agree()  # No process leaves `fit` before the last state is on the disk.
         self._obey_signal()
@@ -149,8 +148,8 @@ class Saver(Hooks):
         capture = functools.partial(self._snapshot.capture, self._ending())
         self._has_saved |= self._run.save(self._state_name(), capture, everywhere)
         self._run.start_keras_files()
-        if not all(each.background for each in self.destinations):
-            self._run.storage.wait(self._signalled_at)
+        is_awaited = not all(each.background for each in self.destinations)
+        self._run.storage.wait(self._signalled_at, for_all=is_awaited)
         self._obey_signal()
 
     def _obey_signal(self) -> None:

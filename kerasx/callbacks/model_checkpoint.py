@@ -13,15 +13,17 @@ import keras
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._file_gate import needs_gate
 from kerasx._fit._hooks import Logs
-from kerasx._messages import check_choice, check_int, check_positive, warn, with_urls
+from kerasx._messages import check_choice, check_int, check_positive, warn
 from kerasx.callbacks import _checkpoint_arguments
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints import _start
-from kerasx.checkpoints._destination import Destination, Record, infer_mode, is_score
+from kerasx.checkpoints._destination import Destination, infer_mode, is_score
 from kerasx.checkpoints._filepath import Filepath, PathLike
 from kerasx.checkpoints._schedule import Schedule
-from kerasx.checkpoints._storage._seam import LOCAL, Limits, storage_of
-from kerasx.checkpoints._storage._urls import Options, to_local
+from kerasx.checkpoints._storage import _paths
+from kerasx.checkpoints._storage._disk import DISK, Limits
+from kerasx.checkpoints._storage._paths import AnyPath, Options
+from kerasx.checkpoints._storage._record import Record
 from kerasx.data._cycle_feed import CycleFeed
 
 
@@ -32,7 +34,7 @@ class TrialFolders(Protocol):
     @property
     def is_first_start(self) -> bool: ...
 
-    def place(self, checkpoint: Any) -> str: ...
+    def place(self, checkpoint: Any) -> Filepath: ...
 
 
 @runtime_checkable
@@ -69,7 +71,7 @@ class ModelCheckpoint(FitCallback):
         save_freq: `"epoch"`, or a number of batches.
         initial_value_threshold: A value of `monitor` that the first best must beat.
         resume: True goes on with a run that is there. False makes one an error. `"overwrite"`
-            deletes it and starts afresh.
+            starts afresh, and deletes it once the new run has saved.
         track: What belongs to the run, and `fit` never sees: variables, layers, random generators,
             and anything with `state_dict()` and `load_state_dict(state)`.
         ignore: Callbacks and datasets of the `fit` that are neither saved nor restored.
@@ -211,8 +213,13 @@ class ModelCheckpoint(FitCallback):
     def _prepare(self) -> None:
         fit, self._first_filepath = self._fit, self.filepath
         trial = next(iter(fit.find(TrialFolders)), None)  # type: ignore[type-abstract]
+        if self._destination and self._destination.has_yet_to_overwrite:
+            self._models.clear()  # The last `fit` saved nothing, so the old run is still there.
+        others = (each.filepath.storage for saver in fit.find(Saver) for each in saver.destinations)
         self._destination = destination = Destination(
-            Filepath(trial.place(self) if trial else self.filepath, self.storage_options),
+            trial.place(self)
+            if trial
+            else Filepath(self.filepath, self.storage_options, next(others, DISK)),
             self._schedule(),
             Record(
                 self.monitor,
@@ -222,6 +229,7 @@ class ModelCheckpoint(FitCallback):
             ),
             resume=True if trial or fit.model in self._models else self.resume,
             save_best_only=self.save_best_only,
+            weights_only=self.save_weights_only,
             max_to_keep=self.max_to_keep,
             background=self.background and bool(fit.running),
             verbose=self.verbose,
@@ -230,9 +238,6 @@ class ModelCheckpoint(FitCallback):
         )
         if trial is None and self.resume is True:
             _refuse_stock_tuner(fit.callbacks, self.filepath)
-        elif trial and trial.is_first_start and trial is not self:
-            # The tuner's `overwrite` doesn't delete what lies outside its project.
-            _start.erase(destination)
         if not fit.find(Saver):
             fit.join(Saver(fit, is_trial=trial is not None))
             if not fit.running:
@@ -245,6 +250,9 @@ class ModelCheckpoint(FitCallback):
         saver.tracked += self.track
         saver.ignored += self.ignore
         saver.forces_rate |= self.force_learning_rate
+        if trial and trial.is_first_start and trial is not self:
+            # The tuner's `overwrite` doesn't delete what lies outside its project.
+            destination.erase()
 
     def _schedule(self) -> Schedule:
         epochs, source = self.every_n_epochs, self._fit.source
@@ -265,8 +273,8 @@ class ModelCheckpoint(FitCallback):
         self._models.add(self._fit.model)
         # A subclass may read its Keras files.
         if needs_gate(self) and (place := self._destination):
-            files = filter(None, [place.record.best_file, *place.record.files[-1:]])
-            place.filepath.storage.fetch(*(place.filepath.root / file for file in files))
+            files = [place.record.best_file, *place.record.best_and_newest_file]
+            place.writer.folder.fill(place.filepath.root / name for name in files if name)
 
     def _epoch_begun(self) -> None:
         self._current_epoch = self._fit.clock.epoch
@@ -295,17 +303,26 @@ class ModelCheckpoint(FitCallback):
         if self._should_save_on_batch(batch):
             self._save_model(epoch=fit.clock.epoch, batch=batch, logs=logs)
         elif self.monitor in fit.measured:
-            value = self._place.monitored(self.model, logs)
-            if value is None or not self._place.is_better(value):
-                return
-            if self.save_best_only:
-                self._save_model(epoch=fit.clock.epoch, batch=batch, logs=logs)
-            else:
-                self._place.note_best(value)
+            self._judge_between_saves(fit.clock.epoch, batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if self._place.schedule.is_save_epoch(epoch + 1):
+        schedule, fit = self._place.schedule, self._fit
+        if schedule.is_save_epoch(epoch + 1):
             self._save_model(epoch=epoch, batch=None, logs=logs or {})
+        elif schedule.every_n_batches is None:
+            self._judge_between_saves(epoch, None, logs or {})
+        # A value that each batch logs is judged only every `save_freq` batches, as in Keras.
+        elif self.monitor not in fit.batch_logs:
+            self._judge_between_saves(epoch, fit.last_batch, logs or {})
+
+    def _judge_between_saves(self, epoch: int, batch: int | None, logs: Logs) -> None:
+        value = self._place.monitored(self.model, logs)
+        if value is None or not self._place.is_better(value):
+            return
+        if self.save_best_only:
+            self._save_model(epoch=epoch, batch=batch, logs=logs)
+        else:
+            self._place.note_best(value)
 
     # The next five methods keep Keras's signatures, as many subclasses call or replace them.
 
@@ -320,7 +337,7 @@ class ModelCheckpoint(FitCallback):
 
     def _get_file_path(self, epoch: int, batch: int | None, logs: Logs | None) -> str:
         filepath = self._filepath()
-        return str(filepath.root / filepath.format(_placeholders(epoch, batch, logs)))
+        return str(self._local(filepath.root / filepath.format(_placeholders(epoch, batch, logs))))
 
     def _should_save_model(
         self, epoch: int, batch: int | None, logs: Logs | None, filepath: str
@@ -332,7 +349,7 @@ class ModelCheckpoint(FitCallback):
         if self.save_best_only and not is_score(logs.get(self.monitor)):
             if self._is_scored_by_steps(self.monitor):
                 return False
-            if not self._is_between_validations(self.monitor, values):
+            if not self._is_between_validations(self.monitor, logs):
                 warn(
                     f"Can save the best model only with a scalar {self.monitor} in the logs, so "
                     f"this one is saved unless it would replace the best. The logs have: "
@@ -356,18 +373,33 @@ class ModelCheckpoint(FitCallback):
                     f"not among {sorted(values)}. Received: filepath={filepath.text!r}"
                 )
         may_be_late = place.background and self._may_write_late()
-        place.write_keras_file(self.model, self._local(path), self.save_weights_only, may_be_late)
+        place.writer.write(
+            self.model,
+            self._local(path),
+            place.record,
+            self._fit.clock,
+            self.save_weights_only,
+            may_be_late,
+        )
 
     def _may_write_late(self) -> bool:
         return not needs_gate(self)  # A subclass may read the file in its next line.
 
-    def _local(self, path: str) -> Path:
-        local = Path(to_local("filepath", path, self.storage_options)).absolute()
-        if storage_of(local) is not LOCAL and not local.is_relative_to(self._place.filepath.root):
+    def _local(self, path: str | AnyPath) -> Path:
+        """Returns where Keras writes a file: for a URL, in a folder from which it is uploaded."""
+        folder = self._place.writer.folder
+        if isinstance(path, str):
+            path = _paths.to_path("filepath", path, self.storage_options)
+        if isinstance(path, Path):
+            return path.absolute()
+        if not path.is_relative_to(folder.stored):
             raise ValueError(
                 "Within a `fit`, a URL as `filepath` must stay in the folder in which it began. "
-                f"Received: filepath={with_urls(str(local))!r}"
+                f"Received: filepath={str(path)!r}"
             )
+        (local := folder.local / _paths.relative(path, folder.stored)).parent.mkdir(
+            parents=True, exist_ok=True
+        )
         return local
 
     @property

@@ -16,7 +16,7 @@ from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import PathLike
 from kerasx.checkpoints._restore import restore
 from kerasx.checkpoints._state import _model_state
-from kerasx.checkpoints._storage._urls import Options
+from kerasx.checkpoints._storage._paths import Options
 from kerasx.data._inputs import Inputs
 
 

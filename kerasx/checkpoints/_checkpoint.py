@@ -1,11 +1,9 @@
 """What users are told about a checkpoint."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from kerasx import _html
-from kerasx._messages import with_urls
 
 
 class CheckpointError(ValueError):
@@ -19,8 +17,9 @@ class CheckpointError(ValueError):
         There is no checkpoint at 'nowhere'.
     """
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*(with_urls(each) if isinstance(each, str) else each for each in args))
+
+class ChangedError(CheckpointError):
+    """Another process has changed the run while it was being read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Checkpoint:
     epoch: int
     step: int | None
     logs: dict[str, Any]
-    path: Path
+    path: Any
     batch: int = 0
     metadata: Any = None
     skipped: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)

@@ -1,56 +1,25 @@
 """All that one `filepath` holds: its Keras files, its states, and which of them are the best."""
 
 import dataclasses
-import functools
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import keras
 import numpy as np
 
 from kerasx import _keras
-from kerasx._messages import warn, with_urls
-from kerasx._model import _processes
-from kerasx.checkpoints import _keras_file
+from kerasx._messages import warn
 from kerasx.checkpoints._filepath import Filepath
-from kerasx.checkpoints._keras_file import LateWriter
+from kerasx.checkpoints._keras_file_writer import KerasFileWriter, NewFiles
+from kerasx.checkpoints._recorded_files import RecordedFiles
 from kerasx.checkpoints._schedule import Schedule
-from kerasx.checkpoints._storage import _commit
-from kerasx.checkpoints._storage._codec import Arrays
-from kerasx.checkpoints._storage._kept_files import KeptFiles
-from kerasx.checkpoints._storage._pieces import Pieces
-from kerasx.checkpoints._storage._seam import LOCAL, Limits
-from kerasx.checkpoints._storage._store import Store, age_of, readable_states
+from kerasx.checkpoints._storage._disk import Limits
+from kerasx.checkpoints._storage._record import FileVersion, Record
+from kerasx.checkpoints._storage._store import age_of
+from kerasx.checkpoints._storage._writable_store import WritableStore
 
 _STATES_KEPT = 2
-# A piece is looked for among this many of the newest states.
-_STATES_SEARCHED = 3
-
-
-@dataclasses.dataclass
-class Record:
-    """What a destination remembers. Files are paths below the filepath's root, oldest first."""
-
-    monitor: str
-    mode: str | None = None
-    metadata: Any = None
-    best: float | None = None
-    best_state: str | None = None
-    best_file: str | None = None
-    files: list[str] = dataclasses.field(default_factory=list)
-    batches_since_save: int = 0
-    # This says whether the state that holds the record was also meant for this destination's store.
-    was_due: bool = False
-    # These are the last and the best states of the earlier phases.
-    earlier_states: list[str] = dataclasses.field(default_factory=list)
-    # This is the `monitor` that the `fit` began with, if a subclass has set another since.
-    first_monitor: str | None = None
-
-    def switch_to(self, monitor: str) -> None:
-        if monitor != self.monitor:
-            self.first_monitor, self.monitor = self.first_monitor or self.monitor, monitor
 
 
 def to_keep(names: list[str], newest: int | None, best: str | None) -> list[str]:
@@ -60,6 +29,14 @@ def to_keep(names: list[str], newest: int | None, best: str | None) -> list[str]
     return [name for name in names[:-newest] if name == best] + names[-newest:]
 
 
+class Sealed(NamedTuple):
+    """A record as a state has it, the files that it is the first to list, and those it drops."""
+
+    record: Record
+    new_files: NewFiles
+    outdated_files: dict[str, FileVersion]
+
+
 @dataclasses.dataclass
 class Destination:
     filepath: Filepath
@@ -67,25 +44,22 @@ class Destination:
     record: Record
     resume: bool | str
     save_best_only: bool
+    weights_only: bool
     max_to_keep: int | None
     background: bool
     verbose: int
     threshold: float | None
     limits: Limits = dataclasses.field(default_factory=Limits)
     is_due: bool = False
-    # This writes a Keras file from the arrays of a state, once those have been copied.
-    unwritten_file: Callable[[Arrays], None] | None = None
-    _late_writer: LateWriter = dataclasses.field(default_factory=LateWriter)
-    _pieces: Pieces = dataclasses.field(default_factory=Pieces)
+    # This says whether a run that is to be overwritten is still the one that counts.
+    has_yet_to_overwrite: bool = False
     _best_is_unsaved: bool = False
+    _overwritten_files: list[tuple[str, FileVersion]] = dataclasses.field(default_factory=list)
 
-    @property
-    def store(self) -> Store:
-        return Store(self.filepath.store_folder)
-
-    @property
-    def kept_files(self) -> KeptFiles:
-        return KeptFiles(self.store.folder, self.filepath.root)
+    def __post_init__(self) -> None:
+        self.store = WritableStore(self.filepath.store_folder)
+        self.files = RecordedFiles(self.store, self.filepath.root)
+        self.writer = KerasFileWriter(self.store, self.files)
 
     def follow(self, saved: Record, state: str) -> None:
         """Begins a phase after the one that ended with this record and this state."""
@@ -94,6 +68,12 @@ class Destination:
             saved.files,
             [*dict.fromkeys([*saved.earlier_states, *ends])],
         )
+        # After a stop within an epoch, Keras has still ended that epoch, and its files are newer.
+        for name, version in self.files.last_written():
+            is_newer = version.state == state and version != own.files.get(name)
+            if is_newer and self.files.checksum_of(self.filepath.root / name) == version.checksum:
+                own.files.pop(name, None)
+                own.files[name] = version
         own.metadata = saved.metadata if own.metadata is None else own.metadata
         # A callback that is used again still has its best to beat, as it does in Keras.
         if own.best is not None and (own.monitor, own.best) == (saved.monitor, saved.best):
@@ -134,8 +114,8 @@ class Destination:
         if self.verbose:
             self._announce(epoch, value, improved, wanted, path)
         if improved:
-            self.note_best(value, self._name_of(path) if path else None)
-        elif wanted and path and self._name_of(path) == self.record.best_file:
+            self.note_best(value, self.writer.name_of(path) if path else None)
+        elif wanted and path and self.writer.name_of(path) == self.record.best_file:
             self.record.best_file = None
         return wanted
 
@@ -143,103 +123,79 @@ class Destination:
         self.record.best, self.record.best_file = value, file
         self._best_is_unsaved = self.is_due = True
 
-    def write_keras_file(
-        self, model: keras.Model, path: Path, weights_only: bool, may_be_late: bool
-    ) -> None:
-        if not _processes.is_chief():
-            return
-        if path.is_dir():
-            raise IsADirectoryError(f"`filepath` must name a file, but {path} is a folder.")
-        _keras.sync_state(model)
-        # A link, or a path that a subclass has chosen, may lead to another file system.
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        is_near = target.parent.stat().st_dev == self.store.folder.stat().st_dev
-        workspace = self.store.folder if is_near else target.parent
-
-        def commit(write: Callable[[Path], None]) -> None:
-            with _commit.staging(path, workspace) as staged:
-                write(staged)
-                _commit.commit(staged, target)
-
-        with _processes.alone():
-            if write := may_be_late and self._late_writer.prepare(model, path, weights_only):
-                self.unwritten_file = lambda arrays: commit(functools.partial(write, arrays))
-            else:
-                commit(lambda staged: _keras_file.write(model, staged, weights_only))
-        if file := self._name_of(path):
-            if file in self.record.files:
-                self.record.files.remove(file)
-            self.record.files.append(file)
-
-    def pieces_for_next_state(self) -> Pieces:
-        states = readable_states(self.store.states()[-_STATES_SEARCHED:])
-        sources = [(each.path, each.content["files"]) for each in states]
-        # A store that keeps one state can share pieces, as it has no fall-back state to protect.
-        self._pieces.begin(sources, shares=self.max_to_keep == 1)
-        return self._pieces
-
-    def spare_disk(self) -> None:
-        """Frees the disk of old Keras files, which would pile up in a bucket's local mirror."""
-        if self.filepath.storage is LOCAL:
-            return
-        record, root = self.record, self.filepath.root
-        old = [root / file for file in record.files[:-1] if file != record.best_file]
-        for path in self.filepath.storage.spare_disk(old):
-            record.files.remove(path.relative_to(root).as_posix())
-            warn(f"Uploads are far behind the saves, so {path} is left out. Save less often.")
-
-    def seal(self, state_name: str) -> Record:
-        """The record that goes into a state."""
+    def seal(self, state_name: str) -> Sealed:
+        """Returns the record that goes into a state, with what there is to do around that."""
+        record = self.record
         if self._best_is_unsaved:
-            self.record.best_state, self._best_is_unsaved = state_name, False
-        sealed = dataclasses.replace(
-            self.record,
-            files=list(self.record.files),
+            record.best_state, self._best_is_unsaved = state_name, False
+        kept = set(to_keep(list(record.files), self.max_to_keep, record.best_file))
+        outdated = [name for name in record.files if name not in kept] if self.is_due else []
+        outdated_files = {name: record.files.pop(name) for name in outdated}
+        copy = dataclasses.replace(
+            record,
+            files=dict(record.files),
             batches_since_save=self.schedule.batches_since_save,
             was_due=self.is_due,
         )
         if self.is_due:
             self.schedule.restart_timer()
         self.is_due = False
-        return sealed
+        return Sealed(copy, self.writer.take_new_files(state_name), outdated_files)
 
-    def prune(self, record: Record) -> set[str]:
-        """Deletes what the state with this record has outdated. Returns the deleted files."""
-        states = self.store.states()
+    def prune(self, sealed: Sealed) -> None:
+        """Deletes what a new state has outdated: the files first, since states list them."""
+        record, states = sealed.record, self.store.states()
+        for name, version in sealed.outdated_files.items():
+            self.writer.keep_if_of_earlier_phase(name, version, record)
+        self.files.delete(sealed.outdated_files)
         names = [path.name for path in states if age_of(path).phase == age_of(states[-1]).phase]
         kept = to_keep(names, self.max_to_keep or _STATES_KEPT, record.best_state)
         self.store.keep_only([*record.earlier_states, *kept])
-        self.kept_files.keep_only([*record.earlier_states, *kept])
-        doomed = set(record.files) - set(to_keep(record.files, self.max_to_keep, record.best_file))
-        self.delete_files(doomed)
-        return doomed
+        self.store.postpone_all_but([*record.earlier_states, record.best_state, names[-1]])
+        self.has_yet_to_overwrite = False
+        if record.files or not self.filepath.has_keras_files:
+            self.finish_overwriting(record)
 
-    def delete_files(self, files: set[str]) -> None:
-        for file in files:
-            path = self.filepath.root / file
-            if not self._name_of(path):
-                continue  # Only an edited record can name such a file.
-            path.unlink(missing_ok=True)
-            for folder in path.parents[: len(Path(file).parts) - 1]:
-                if folder.is_dir() and not (folder.is_symlink() or any(folder.iterdir())):
-                    folder.rmdir()
+    def begin_to_overwrite(self, run: str) -> None:
+        """Nothing is deleted until the new run has saved something in its place."""
+        self.store.begin_to_replace(run)
+        self._note_overwritten_files()
+        self.has_yet_to_overwrite = True
 
-    def _name_of(self, path: Path) -> str | None:
-        """Returns a file's path below the root, or None if a subclass has put it elsewhere.
+    def settle_earlier_overwrite(self) -> None:
+        """Finishes an overwrite that a kill has cut short, or calls it off if it saved nothing."""
+        if self.store.notes.get("replacing"):
+            if self.store.states() != self.store.all_states():
+                self._note_overwritten_files()
+                newest = self.store.newest_record()
+                self.finish_overwriting(newest[1] if newest else self.record)
+            self.store.note(replacing=None)
 
-        A file that is elsewhere is never deleted.
-        """
-        root = self.filepath.root
-        is_below = path.is_relative_to(root) and ".." not in path.parts[len(root.parts) :]
-        return path.relative_to(root).as_posix() if is_below else None
+    def _note_overwritten_files(self) -> None:
+        records = self.store.records(self.store.replaced_states())
+        self._overwritten_files = [each for _, record in records for each in record.files.items()]
+
+    def finish_overwriting(self, record: Record) -> None:
+        if not self.has_yet_to_overwrite:
+            old, self._overwritten_files = self._overwritten_files, []
+            self.files.delete({name for name, _ in old} - record.files.keys())
+            self.files.release(old)
+            self.store.remove(self.store.replaced_states())
+
+    def erase(self) -> None:
+        """Deletes a run's states at once, and the Keras files that they record."""
+        if self.store.exists():
+            self.store.claim(self.limits)
+            self.begin_to_overwrite(run="")
+            self.has_yet_to_overwrite = False
+            self.finish_overwriting(self.record)
 
     def _may_hold_best(self, path: Path) -> bool:
-        file, record = self._name_of(path), self.record
+        file, record = self.writer.name_of(path), self.record
         if record.best is None:
             return False
         return bool(file and file == record.best_file) or (
-            file not in record.files and path.exists()
+            file not in record.files and self.writer.stored_as(path).is_file()
         )
 
     def monitored(self, model: keras.Model, logs: dict[str, Any]) -> float | None:
@@ -271,9 +227,11 @@ class Destination:
             change = f"improved from {best} to {value:.5f}" if improved else None
             news.append(f"{self.record.monitor} {change or f'did not improve from {best}'}")
         if wanted:
-            news.append(f"saving model to {path or self.filepath.root}")
+            news.append(
+                f"saving model to {self.writer.stored_as(path) if path else self.filepath.root}"
+            )
         if news:
-            _keras.print_message(with_urls(f"\nEpoch {epoch}: {', '.join(news)}"))
+            _keras.print_message(f"\nEpoch {epoch}: {', '.join(news)}")
 
 
 def _changes(name: str, old: Any, new: Any) -> list[str]:

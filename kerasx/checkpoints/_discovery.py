@@ -1,11 +1,8 @@
 """Finds the checkpoints at a path."""
 
 import dataclasses
-import os
-from pathlib import Path
-from typing import Any
 
-from kerasx._messages import warn, with_urls
+from kerasx._messages import warn
 from kerasx.checkpoints import _foreign, _reading
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError, CheckpointList
 from kerasx.checkpoints._filepath import Filepath, PathLike
@@ -13,8 +10,9 @@ from kerasx.checkpoints._foreign import _keras_files
 from kerasx.checkpoints._foreign._tf2 import files as tf2_files
 from kerasx.checkpoints._storage import _store
 from kerasx.checkpoints._storage._format import State
+from kerasx.checkpoints._storage._paths import AnyPath, Options
+from kerasx.checkpoints._storage._record import Record
 from kerasx.checkpoints._storage._store import Store
-from kerasx.checkpoints._storage._urls import Options
 
 
 def current_epoch(path: PathLike, *, storage_options: Options = None) -> int:
@@ -31,18 +29,7 @@ def current_epoch(path: PathLike, *, storage_options: Options = None) -> int:
     Returns:
         The completed epochs of the newest sound checkpoint; 0 if there is none.
     """
-    checkpoint = _reading.read(_latest, path, storage_options)
-    if checkpoint and not checkpoint.epoch and tf2_files.prefix_of(checkpoint.path):
-        warn(
-            f"The epoch of {checkpoint.path} isn't known, so it counts as 0. A CheckpointManager "
-            'numbers saves, and an Estimator steps. A stats.json like {"epoch": 5} can tell it.'
-        )
-    elif checkpoint and not checkpoint.epoch and Path(path).is_dir() and checkpoint.path.is_file():
-        warn(
-            f"The name of {checkpoint.path} doesn't say that its number is an epoch, so it counts "
-            "as 0. If it is one, give the `filepath` with its `{epoch}`."
-        )
-    return checkpoint.epoch if checkpoint else 0
+    return _reading.read(_epoch, path, storage_options)
 
 
 def latest(path: PathLike, *, storage_options: Options = None) -> Checkpoint | None:
@@ -103,20 +90,35 @@ def list_checkpoints(path: PathLike, *, storage_options: Options = None) -> list
     return CheckpointList(map(_reading.for_users, _reading.read(_list, path, storage_options)))
 
 
-def find_latest(path: PathLike) -> State | Checkpoint | None:
+def find_latest(path: AnyPath) -> State | Checkpoint | None:
     """The newest sound state, or else the newest whole checkpoint of Keras or TensorFlow 2."""
     stores = _stores(path)
-    paths = [Path(path)] if _store.is_state(Path(path)) else _store.states_of_one_run(stores)
+    paths = [path] if _store.is_state(path) else _store.states_of_one_run(stores)
     state = next(_store.sound_states(reversed(paths)), None)
     return state or _foreign.newest_whole(_files(path, stores))
 
 
-def _latest(path: str) -> Checkpoint | None:
+def _epoch(path: AnyPath) -> int:
+    checkpoint = _latest(path)
+    if checkpoint and not checkpoint.epoch and tf2_files.prefix_of(checkpoint.path):
+        warn(
+            f"The epoch of {checkpoint.path} isn't known, so it counts as 0. A CheckpointManager "
+            'numbers saves, and an Estimator steps. A stats.json like {"epoch": 5} can tell it.'
+        )
+    elif checkpoint and not checkpoint.epoch and path.is_dir() and checkpoint.path.is_file():
+        warn(
+            f"The name of {checkpoint.path} doesn't say that its number is an epoch, so it counts "
+            "as 0. If it is one, give the `filepath` with its `{epoch}`."
+        )
+    return checkpoint.epoch if checkpoint else 0
+
+
+def _latest(path: AnyPath) -> Checkpoint | None:
     found = find_latest(path)
     return found.describe() if isinstance(found, State) else found
 
 
-def _list(path: str) -> list[Checkpoint]:
+def _list(path: AnyPath) -> list[Checkpoint]:
     stores = _stores(path)
     states = {
         each.path.name: each for each in _store.sound_states(_store.states_of_one_run(stores))
@@ -124,13 +126,13 @@ def _list(path: str) -> list[Checkpoint]:
     return [each.describe() for each in states.values()] or _files(path, stores)
 
 
-def _best(path: str, monitor: str | None) -> Checkpoint | None:
-    bests: dict[str, Path | Checkpoint | None] = {}
+def _best(path: AnyPath, monitor: str | None) -> Checkpoint | None:
+    bests: dict[str, AnyPath | Checkpoint | None] = {}
     for store in _stores(path):
         for state in _store.readable_states(reversed(store.states_so_far())):
-            record = state.records()["."]
-            if not bests.get(record["monitor"]):
-                bests[record["monitor"]] = _best_of(store, record)
+            record = state.record()
+            if not bests.get(record.monitor):
+                bests[record.monitor] = _best_of(store, record)
             break
         else:
             # This call raises if all the states are damaged.
@@ -141,51 +143,51 @@ def _best(path: str, monitor: str | None) -> Checkpoint | None:
         [monitor] = bests
     if monitor not in bests:
         raise ValueError(
-            f"`monitor` must be one of {sorted(bests)}, by which {with_urls(path)!r} keeps a best. "
+            f"`monitor` must be one of {sorted(bests)}, by which {str(path)!r} keeps a best. "
             f"Received: monitor={monitor!r}"
         )
-    if not isinstance(found := bests[monitor], Path):
+    if isinstance(found := bests[monitor], Checkpoint | None):
         return found
     state = State.open(found)
     state.verify()
     return state.describe()
 
 
-def _best_of(store: Store, record: dict[str, Any]) -> Path | Checkpoint | None:
+def _best_of(store: Store, record: Record) -> AnyPath | Checkpoint | None:
     """A state's folder; or the file of Keras's own callback that a taken-over run hasn't beaten."""
-    if record["best_state"]:
-        return store.folder / record["best_state"]
-    if not record["best_file"]:
+    if record.best_state:
+        return store.folder / record.best_state
+    if not record.best_file:
         return None
-    file = _keras_files.describe(store.folder.parent / record["best_file"])
-    return dataclasses.replace(file, logs={record["monitor"]: record["best"]})
+    file = _keras_files.describe(store.folder.parent / record.best_file)
+    return dataclasses.replace(file, logs={record.monitor: record.best})
 
 
-def _stores(path: PathLike) -> list[Store]:
-    if not Path(path).is_dir():
+def _stores(path: AnyPath) -> list[Store]:
+    if not path.is_dir():
         stores = [Store(Filepath(path).store_folder)]
-    elif (store := Store(Path(path).absolute())).exists():
+    elif (store := Store(path.absolute())).exists():
         stores = [store, *map(Store, sorted(store.folder.glob("*.state")))]
     else:
-        stores = [Store(child) for child in sorted(store.folder.iterdir()) if child.is_dir()]
+        stores = [Store(child) for child in sorted(store.folder.glob("*")) if child.is_dir()]
     stores = [store for store in stores if store.exists()]
     for store in stores:
         store.check_origin()
     return stores
 
 
-def _files(path: PathLike, stores: list[Store]) -> list[Checkpoint]:
+def _files(path: AnyPath, stores: list[Store]) -> list[Checkpoint]:
     """The checkpoints of Keras or TensorFlow 2, where kerasx has no state."""
     if stores:
         return [] if any(s.states() for s in stores) else _taken_over(stores)
-    if Path(path).is_dir():
-        return _foreign.in_folder(Path(path).absolute())
-    if tf2_files.prefix_of(Path(path)):
-        return [tf2_files.describe(Path(path).absolute())]
-    if Path(path).is_file():
-        if not os.fspath(path).endswith(_keras_files.SUFFIXES):
-            raise CheckpointError(f"{os.fspath(path)!r} is not a checkpoint.")
-        return [_keras_files.describe(Path(path).absolute())]
+    if path.is_dir():
+        return _foreign.in_folder(path.absolute())
+    if tf2_files.prefix_of(path):
+        return [tf2_files.describe(path.absolute())]
+    if path.is_file():
+        if not path.name.endswith(_keras_files.SUFFIXES):
+            raise CheckpointError(f"{str(path)!r} is not a checkpoint.")
+        return [_keras_files.describe(path.absolute())]
     return _foreign.at(Filepath(path))
 
 

@@ -6,8 +6,10 @@ import string
 from pathlib import Path
 from typing import Any
 
-from kerasx.checkpoints._storage._seam import storage_of
-from kerasx.checkpoints._storage._urls import Options, to_local
+from kerasx.checkpoints._storage import _paths
+from kerasx.checkpoints._storage._disk import DISK, Storage
+from kerasx.checkpoints._storage._paths import AnyPath, Options
+from kerasx.checkpoints._storage._remote._path import BucketPath
 
 KERAS_SUFFIXES = (".keras", ".h5")
 
@@ -21,16 +23,25 @@ _SHARED_FOLDER = re.compile(r"(?:(?:[^{}]|\{\{|\}\})*/)?")
 class Filepath:
     """A path that may have placeholders, as in `run/cp-{epoch:03d}.weights.h5`."""
 
-    def __init__(self, filepath: PathLike, storage_options: Options = None) -> None:
-        text = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
+    def __init__(
+        self, filepath: PathLike | AnyPath, storage_options: Options = None, at_hand: Storage = DISK
+    ) -> None:
+        """A URL uses the storage `at_hand` if that is its own."""
+        if isinstance(filepath, str | os.PathLike):
+            text = os.fspath(filepath)
+        elif isinstance(filepath, BucketPath):
+            text, at_hand = filepath.url, filepath.bucket
+        else:
+            text = ""
         if not isinstance(text, str) or not text or "\0" in text:
             raise ValueError(f"`filepath` must be a path. Received: filepath={filepath!r}")
-        local = to_local("filepath", text, storage_options)
-        self.text = text
+        path = _paths.to_path("filepath", text, storage_options, at_hand)
+        self.text, self.storage = text, _paths.storage_of(path)
         self.has_keras_files = text.endswith(KERAS_SUFFIXES)
-        parts = Path(local).parts
-        # Braces in the name of an existing folder are not placeholders.
-        there = max(count for count in range(len(parts) + 1) if os.path.isdir(Path(*parts[:count])))  # noqa: PTH112
+        parts, there = Path(path if isinstance(path, Path) else path.key).parts, 0
+        if isinstance(path, Path):
+            # Braces in the name of an existing folder are not placeholders.
+            there = max(n for n in range(len(parts) + 1) if os.path.isdir(Path(*parts[:n])))  # noqa: PTH112
         template = Path(*map(escaped, parts[:there]), *parts[there:]).as_posix()
         try:
             self.fields = _fields(template)
@@ -47,22 +58,16 @@ class Filepath:
         # The root is the deepest folder that all the files share, and the template is the rest.
         fixed = _SHARED_FOLDER.match(template) if self.has_keras_files else None
         end = fixed.end() if fixed else len(template)
-        self.root = Path(template[:end].format()).absolute()
+        top = Path() if isinstance(path, Path) else BucketPath(path.bucket, "")
+        self.root: AnyPath = (top / template[:end].format()).absolute()
         self._template = template[end:]
-        self.storage = storage_of(self.root)
-
-    def refresh(self) -> None:
-        """Updates the local listing of the Keras files and states from their storage."""
-        if self.has_keras_files:
-            self.storage.refresh(self.root, self._depth)
-        self.storage.refresh(self.store_folder)
 
     @property
     def _depth(self) -> int:
         return sum(literal.count("/") for literal, *_ in _parse(self._template))
 
     @property
-    def store_folder(self) -> Path:
+    def store_folder(self) -> AnyPath:
         if not self.has_keras_files:
             return self.root
         # The name omits the format specs, so `{epoch:03d}` can become `{epoch:04d}` within a run.
@@ -71,7 +76,7 @@ class Filepath:
 
     def within(self, subfolder: str) -> str:
         """The same `filepath`, moved down into a folder."""
-        return str(Path(escaped(self.root / subfolder), self._template))
+        return f"{escaped(self.root / subfolder)}/{self._template}".removesuffix("/")
 
     def format(self, values: dict[str, Any]) -> str:
         """A file's path below `root`. A placeholder that `values` lacks reads "nan"."""
@@ -80,7 +85,7 @@ class Filepath:
     def missing(self, values: dict[str, Any]) -> list[str]:
         return sorted(field for field in self.fields if _look_up(field, values) is _MISSING)
 
-    def matches(self) -> dict[Path, dict[str, str]]:
+    def matches(self) -> dict[AnyPath, dict[str, str]]:
         """The files that fit the template, each with the text in its placeholders."""
         if not self.has_keras_files:
             return {}
@@ -92,15 +97,15 @@ class Filepath:
                 fields.append(field)
         found = {}
         for path in self.root.glob("*" + "/*" * self._depth):
-            match = re.fullmatch(pattern, path.relative_to(self.root).as_posix())
+            match = re.fullmatch(pattern, _paths.relative(path, self.root))
             if match and path.is_file():
                 found[path] = dict(zip(fields, match.groups(), strict=True))
         return found
 
 
-def escaped(path: PathLike) -> str:
+def escaped(path: str | AnyPath) -> str:
     """Returns the path with its braces doubled, so that they aren't taken for placeholders."""
-    return os.fspath(path).replace("{", "{{").replace("}", "}}")
+    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 _parse = string.Formatter().parse

@@ -6,7 +6,7 @@ from kerasx._messages import check_int
 from kerasx.checkpoints import _reading
 from kerasx.checkpoints._filepath import PathLike
 from kerasx.checkpoints._saved_run import one_run
-from kerasx.checkpoints._storage._urls import Options
+from kerasx.checkpoints._storage._paths import AnyPath, Options
 
 
 def history(
@@ -28,9 +28,10 @@ def history(
         For each log, its values up to the newest sound checkpoint.
     """
 
-    def read(local: str) -> dict[str, list[Any]]:
+    def read(local: AnyPath) -> dict[str, list[Any]]:
         run = one_run(local)
-        count = run.states[-1].phase + 1 if run.states else 1
+        so_far = {path for store in run.stores for path in store.states_so_far()}
+        count = max((each.phase for each in run.states if each.path in so_far), default=0) + 1
         if phase is not None and check_int("phase", phase) > count:
             raise ValueError(f"`phase` must be at most {count} in this run. Received: {phase=}")
         saved = run.history((phase or count) - 1)

@@ -1,6 +1,9 @@
 """Writes the file that Keras's own callback would write: at once, or from the state's copy."""
 
-from collections.abc import Callable
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +61,17 @@ def write(model: keras.Model, path: Path, weights_only: bool) -> None:
     (model.save_weights if weights_only else model.save)(str(path))
     if not weights_only and path.name.endswith(".weights.h5"):
         _add_weights(model, path)
+
+
+@contextlib.contextmanager
+def raising_os_errors(path: Path) -> Iterator[None]:
+    """h5py has the system's error, as for a full disk, only in the text of a `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (found := re.search(r"errno = (\d+)", f"{error} {error.__context__}")):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
 
 
 def _is_saved_in_parts(model: keras.Model, path: Path, weights_only: bool) -> bool:

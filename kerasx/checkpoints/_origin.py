@@ -1,6 +1,7 @@
 """How a phase began, which matters until its first state is saved."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from kerasx._model import _processes
 from kerasx.checkpoints import _foreign
@@ -11,7 +12,6 @@ from kerasx.checkpoints._state._csv_rows import CSVRows
 from kerasx.checkpoints._state._tracking import Tracked
 from kerasx.checkpoints._storage import _codec
 from kerasx.checkpoints._storage._format import DamagedError
-from kerasx.checkpoints._storage._seam import LOCAL
 
 
 def write(
@@ -27,13 +27,14 @@ def write(
     """
     logs = {name: each for name, each in tracked.adapters.items() if isinstance(each, CSVRows)}
     for name, log in logs.items() if _processes.is_chief() else ():
+        log.drop_rows({row for n in destinations for row in n.store.notes.get("rewound_rows", ())})
         if start.foreign or (saved is not None and name not in saved):
             log.keep_rows_before(epoch)
     for destination in destinations:
         if _processes.is_chief():
             _write(destination, start, logs, epoch)
-        if destination.filepath.storage is LOCAL:
-            _workers.check_shared(destination.store.origin_file)
+        if isinstance(file := destination.store.origin_file, Path):
+            _workers.check_shared(file)
 
 
 def _write(destination: Destination, start: Start, logs: dict[str, CSVRows], epoch: int) -> None:

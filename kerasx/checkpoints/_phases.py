@@ -7,8 +7,7 @@ either, so a process notes the fits that it has had, and meets the saved ones in
 import dataclasses
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +17,7 @@ from kerasx._fit._clock import Clock, clock_of
 from kerasx._model import _optimizers, _places
 from kerasx._model._named_optimizers import leaves
 from kerasx.checkpoints._state._fingerprint import fingerprint
+from kerasx.checkpoints._storage._paths import AnyPath
 from kerasx.checkpoints._storage._store import Store
 
 _SETTING = bool | int | float | str
@@ -106,15 +106,14 @@ class Visit:
 
 
 # For each run and store, this lists in order the process's last `fit` of each phase.
-_visits: dict[tuple[str, Path], list[Visit]] = {}
+_visits: dict[tuple[str, AnyPath], list[Visit]] = {}
 
 
-def visits_to(run: str, folders: Iterable[Path]) -> list[Visit]:
+def visits_to(run: str, stores: Sequence[Store]) -> list[Visit]:
     """Returns this process's list of visits, which all the stores of the run share."""
-    folders = [folder.resolve() for folder in folders]
     # After a rewind, the fits that this process has had are no longer the run's.
-    rewind = max((name for folder in folders for name in Store(folder).rewinds()), default="")
-    keys = [(run + rewind, folder) for folder in folders]
+    rewind = max((name for store in stores for name in store.rewinds()), default="")
+    keys = [(run + rewind, store.folder.resolve()) for store in stores]
     visits = next((_visits[key] for key in keys if key in _visits), [])
     _visits.update(dict.fromkeys(keys, visits))
     return visits

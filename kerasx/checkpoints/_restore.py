@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from pathlib import Path
 
 import keras
 
@@ -16,7 +15,7 @@ from kerasx.checkpoints._filepath import PathLike
 from kerasx.checkpoints._foreign import _loading
 from kerasx.checkpoints._state import _mismatch, _model_state
 from kerasx.checkpoints._storage._format import State
-from kerasx.checkpoints._storage._urls import Options
+from kerasx.checkpoints._storage._paths import AnyPath, Options
 
 
 def restore(
@@ -58,7 +57,7 @@ def restore(
         if isinstance(path_or_checkpoint, Checkpoint)
         else path_or_checkpoint
     )
-    found = _reading.read(_find, path, storage_options, may_be_file=True)
+    found = _reading.read(_find, path, storage_options)
     if found is None:
         raise CheckpointError(f"There is no checkpoint at {os.fspath(path)!r}.")
     training = not (weights_only or skip_mismatch) and getattr(model, "optimizer", None) is not None
@@ -91,19 +90,19 @@ def _with_report(checkpoint: Checkpoint, skipped: list[str]) -> Checkpoint:
     return checkpoint
 
 
-def _find(path: str) -> State | Checkpoint | None:
+def _find(path: AnyPath) -> State | Checkpoint | None:
     found = _discovery.find_latest(path)
     if isinstance(found, State):
         _warn_if_file_is_older(path, found)
     return found
 
 
-def _warn_if_file_is_older(path: PathLike, state: State) -> None:
+def _warn_if_file_is_older(path: AnyPath, state: State) -> None:
     record = state.content["series"]["."]
-    is_best_file = Path(path).is_file() and Path(path).name == record["best_file"]
+    is_best_file = path.name == record["best_file"] and path.is_file()
     if is_best_file and record["best_state"] != state.path.name:
         warn(
-            f"Restoring the latest state of the run at {os.fspath(path)!r}, not the best model in "
+            f"Restoring the latest state of the run at {str(path)!r}, not the best model in "
             "that file. For the best, pass `kerasx.checkpoints.best(path)`; for the latest without "
             "this warning, `latest(path)`."
         )

@@ -1,30 +1,32 @@
 """The stores of one `fit`: locks them, and commits each state to those that are due."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import os
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from kerasx import _keras
 from kerasx._messages import warn
 from kerasx._model import _processes
-from kerasx.checkpoints import _start
+from kerasx.checkpoints import _rewind, _start
 from kerasx.checkpoints._checkpoint import CheckpointError
-from kerasx.checkpoints._destination import Destination, Record
+from kerasx.checkpoints._destination import Destination, Sealed
 from kerasx.checkpoints._start import Start
 from kerasx.checkpoints._state import _model_state, _sharded
-from kerasx.checkpoints._storage import _codec, _commit, _format, _pieces, _store
+from kerasx.checkpoints._storage import _codec, _commit, _format, _paths, _pieces, _store
 from kerasx.checkpoints._storage._codec import Arrays
 from kerasx.checkpoints._storage._copies import Copies
+from kerasx.checkpoints._storage._disk import DISK, StoppedAt, Storage
 from kerasx.checkpoints._storage._format import State
-from kerasx.checkpoints._storage._lock import Lock
-from kerasx.checkpoints._storage._seam import Storage
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._record import Record
+from kerasx.checkpoints._storage._remote import _scratch
 from kerasx.checkpoints._storage._writer import Writer
 
 
@@ -36,12 +38,9 @@ class Run:
 
     def __init__(self, destinations: Sequence[Destination], model: keras.Model) -> None:
         self.destinations, self._model = destinations, model
-        self._locks: dict[Path, Lock] = {}
-        self._claims = contextlib.ExitStack()
         self._writer, self._copies = Writer(), Copies()
-        self._last_file: threading.Thread | None = None
-        self._saved: dict[Path, str] = {}
-        self._pruned: list[tuple[Destination, set[str]]] = []
+        self._last_file: concurrent.futures.Future[None] | None = None
+        self._saved: dict[AnyPath, str] = {}
         self._non_finite: list[str] = []
         self._has_warned_of_non_finite = False
 
@@ -51,87 +50,134 @@ class Run:
 
     # Starting
 
-    def refresh(self) -> None:
-        """Finds out what the storage holds now."""
+    def check_storage(self) -> None:
         if any(each.filepath.storage is not self.storage for each in self.destinations):
             raise CheckpointError(
                 "The checkpoints of one `fit` resume together, so they must all be local, or all "
                 "be in one bucket with the same `storage_options`. Received: "
                 f"{[each.filepath.text for each in self.destinations]}"
             )
-        for each in self.destinations:
-            each.filepath.refresh()
 
     def lock_existing(self) -> None:
-        self._lock(each for each in self.destinations if each.store.exists())
+        """A bucket is claimed only after all the checks, since that ends any other writer."""
+        for each in self.destinations:
+            if each.store.exists() and self.storage is DISK:
+                each.store.claim(each.limits)
 
     def read_records(self, start: Start, state: State | None) -> None:
         """Gives each destination its record from `state`, or else its own newest record."""
         records = _records(state) if state else {}
         for each in self.destinations:
+            each.writer.phase, each.writer.await_saves = start.phase, self._writer.wait
             if record := records.get(each.store.folder.resolve()):
                 each.adopt(record)
-            elif newest := each.store.newest_record(start.phase):
-                path, record = newest[0], Record(**newest[1])
+            elif each.resume != "overwrite" and (newest := each.store.newest_record(start.phase)):
+                path, record = newest
                 is_own_phase = _store.age_of(path).phase == start.phase
                 each.adopt(record) if is_own_phase else each.follow(record, path.name)
 
-    def claim_folders(self, start: Start, state: State | None) -> None:
-        """Takes the folders for this run. It is the first change on disk, after all the checks."""
+    def claim_folders(self, start: Start, state: State | None, is_live: bool) -> None:
+        """Takes the folders for this run. It is the first change on disk, after all the checks.
+
+        `is_live` says that this process has just saved the state itself.
+        """
         if _processes.is_chief():
             self._clear_folders(start, state)
             for each in self.destinations:
-                self._set_keras_files_back(each, start, state)
+                if each.filepath.has_keras_files and (state or not start.has_later_phases):
+                    self._set_keras_files(each, start, is_resumed=bool(state) and not is_live)
+            self.storage.wait()
         _processes.wait_for_all()
         for each in self.destinations:
             each.store.hide_phases_after(start.phase if start.has_later_phases else None)
-            if state and (each.store.folder / state.path.name).exists():
+            if state and _store.is_state(each.store.folder / state.path.name):
                 self._saved[each.store.folder] = state.path.name
 
     def _clear_folders(self, start: Start, state: State | None) -> None:
-        self._lock(self.destinations)
         for each in self.destinations:
-            root = each.filepath.root
-            self._claims.callback(self.storage.claim(each.store.folder, root, each.limits))
-            _commit.clear_leftovers(each.store.folder)
+            each.store.claim(each.limits)
+        for each in self.destinations:
+            if isinstance(each.store.folder, Path):
+                _commit.clear_leftovers(each.store.folder)
+            _rewind.finish(each.store, [other.store for other in self.destinations])
+            each.settle_earlier_overwrite()
             if each.resume == "overwrite":
-                _start.erase(each)
+                each.begin_to_overwrite(start.run)
             else:
                 _start.keep_foreign_file(each)
+            if each.filepath.has_keras_files:
+                each.files.begin()
         if state is None or start.has_later_phases:
             return
         name, records = state.path.name, _records(state)
         for each in self.destinations:
             each.store.set_aside_after(name)
             record = records.get(each.store.folder.resolve())
-            if record and record.was_due and not (each.store.folder / name).exists():
+            if record and record.was_due and not _store.is_state(each.store.folder / name):
                 # A kill came between two stores' commits.
                 sharded, stored = state.content.get("sharded", ()), state.read_arrays()
                 arrays = {key: np.asarray(stored[key]) for key in stored if key not in sharded}
-                shards = state.path / _format.SHARDED if sharded else None
-                self._commit(each, name, state.content, records, arrays, shards)
+                shards = _paths.fetch(state.file(_format.ARRAYS)).with_name(_format.SHARDED)
+                self._commit(
+                    each, name, state.content, records, arrays, shards if sharded else None
+                )
 
     @staticmethod
-    def _set_keras_files_back(destination: Destination, start: Start, state: State | None) -> None:
-        """Puts back the Keras files of the current phase, and keeps those that they displace."""
-        store = destination.store
-        if not (destination.filepath.has_keras_files and (newest := store.newest_record())):
-            return
-        kept, (path, record) = destination.kept_files, newest
-        if _store.age_of(path).phase != start.phase:
-            kept.keep(path.name, record["files"])
-        if state and (at_hand := store.newest_record(start.phase)):
-            kept.put_back(at_hand[0].name)
-        if _store.age_of(path).phase == start.phase:
-            kept.release(path.name)
+    def _set_keras_files(destination: Destination, start: Start, is_resumed: bool) -> None:
+        """Makes the Keras files those of the record that this `fit` goes on from."""
+        store, files, record = destination.store, destination.files, destination.record
+        if not is_resumed:
+            # Whatever the script has done to the files since its last `fit` stands, as in Keras.
+            best = {name: record.files[name] for name in record.files.keys() & {record.best_file}}
+            told = files.set_to(dataclasses.replace(record, files=best), [], [], spares_own=True)
+        else:
+            paths = store.states()
+            ends = [
+                each
+                for _, each in store.records({_store.age_of(n).phase: n for n in paths}.values())
+            ]
+            # A kill may have come before the last save's outdated files were deleted.
+            before = [
+                each for _, each in store.records(paths[-2:-1] if destination.max_to_keep else [])
+            ]
+            told = files.set_to(record, [*ends, *before], ends, spares_own=False)
+            if not start.has_later_phases:
+                files.release(
+                    n
+                    for n in record.files.items()
+                    if _store.age_of(n[1].state).phase == start.phase
+                )
+        for line in told:
+            _keras.print_message(line)
 
-    def keep_keras_files(self, name: str, stopped_at: Callable[[], float | None]) -> None:
-        """Keeps a state's Keras files, as files for part of an epoch may be written later."""
+    def write_lost_best_files(self) -> None:
+        """A state of formats 1 to 3 has no recipe, so its file is written by way of the model."""
+        for each in self.destinations if _processes.count() == 1 else ():
+            name, store, record = each.record.best_file, each.store, each.record
+            version = record.files.get(name or "")
+            if not (name and version and record.best_state) or version.checksum:
+                continue
+            path = store.folder / record.best_state
+            if (
+                _store.age_of(path).phase == each.writer.phase
+                and _store.is_state(path)
+                and each.files.fault(name, version)
+            ):
+                with contextlib.suppress(CheckpointError):
+                    (state := State.open(path)).verify()
+                    _model_state.restore(
+                        self._model, state.content["model"], state.read_arrays(), True, False
+                    )
+                    each.writer.replace(self._model, name, each.weights_only)
+
+    def keep_keras_files(self) -> None:
+        """Keeps the files that those for the rest of a stopped epoch may replace."""
         self.wait()
         for each in self.destinations if _processes.is_chief() else ():
-            if each.filepath.has_keras_files:
-                each.kept_files.keep(name, each.record.files)
-        self.storage.wait(stopped_at)
+            for name in each.record.best_and_newest_file:
+                version = each.record.files[name]
+                if not each.files.state_with_recipe(version):
+                    each.files.keep(name, version, lasting_states=())
 
     # Saving
 
@@ -150,13 +196,18 @@ class Run:
         self._await_writer()
         arrays: Arrays = {}
         content = capture(arrays)
-        records = {each.store.folder.resolve(): each.seal(name) for each in self.destinations}
+        for each in self.destinations:
+            each.writer.send_files_of_subclass()
+        sealed = [each.seal(name) for each in self.destinations]
         self._saved.update({each.store.folder: name for each in due})
         sharded = {key: arrays.pop(key) for key in list(arrays) if _sharded.is_sharded(arrays[key])}
         if place := _model_state.non_finite(content["model"], sharded):
             self._non_finite.append(place)
+            self.start_keras_files()
+            self._writer.start(functools.partial(self._send_keras_files, sealed))
+            self._writer.start(self.storage.start_sending)
             return True
-        shards = _commit.shared_staging(due[0].store.folder, name) if sharded else None
+        shards = _shards_folder(due[0].store.folder, name) if sharded else None
         copies, digests = self._copy(content["model"], arrays if _processes.is_chief() else {})
         if shards:
             content["sharded"] = _sharded.describe(sharded)
@@ -168,19 +219,30 @@ class Run:
         def write() -> None:
             if place := _model_state.non_finite(content["model"], copies):
                 self._non_finite.append(place)
-                return
+                return self._send_keras_files(sealed)
+            pairs, arrays = list(zip(self.destinations, sealed, strict=True)), dict(copies)
+            content["keras_files"] = {}
+            for each, own in pairs:
+                content["keras_files"] |= each.writer.add_recipes(own.new_files, arrays)
+            records = {each.store.folder.resolve(): own.record for each, own in pairs}
             for each in due:
-                self._commit(each, name, content, records, copies, shards, digests)
-            for each in due:
-                self._pruned.append((each, each.prune(records[each.store.folder.resolve()])))
-            self.storage.publish()
+                self._commit(each, name, content, records, arrays, shards, digests)
+            self._send_keras_files(sealed)
+            for each, own in pairs:
+                if own.record.was_due:
+                    each.prune(own)
 
         self._writer.start(write)
+        self._writer.start(self.storage.start_sending)
         if shards:
             self._writer.start(functools.partial(_commit.remove, shards))
         if not all(each.background for each in due):
             self.wait()
         return True
+
+    def _send_keras_files(self, sealed: Sequence[Sealed]) -> None:
+        for each, own in zip(self.destinations, sealed, strict=True):
+            each.writer.send(own.new_files, own.record)
 
     def _copy(self, model: dict[str, Any], arrays: Arrays) -> tuple[Arrays, dict[str, str]]:
         """Copies the arrays. Returns the copies, and digests of those likely to stay unchanged."""
@@ -195,7 +257,7 @@ class Run:
 
     def start_keras_files(self) -> None:
         """Starts to write the Keras files that no state has started, before variables change."""
-        if any(each.unwritten_file for each in self.destinations):
+        if any(each.writer.unwritten for each in self.destinations):
             self._await_writer()
             arrays: Arrays = {}
             model = _model_state.capture(self._model, arrays)
@@ -204,18 +266,18 @@ class Run:
 
     def _start_keras_files(self, copies: Arrays) -> None:
         for each in self.destinations:
-            if write := each.unwritten_file:
-                each.unwritten_file = None
+            if write := each.writer.unwritten:
+                each.writer.unwritten = None
                 self._last_file = self._writer.start(functools.partial(write, copies))
 
     def is_writing_keras_files(self) -> bool:
-        is_under_way = bool(self._last_file and self._last_file.is_alive())
-        return is_under_way or any(each.unwritten_file for each in self.destinations)
+        is_under_way = bool(self._last_file and not self._last_file.done())
+        return is_under_way or any(each.writer.unwritten for each in self.destinations)
 
     def finish_keras_files(self) -> None:
         self.start_keras_files()
         if self._last_file:
-            self._last_file.join()
+            self._last_file.result()
         self._writer.raise_failure()
 
     def raise_failure(self) -> None:
@@ -229,13 +291,6 @@ class Run:
 
     def _await_writer(self) -> None:
         self._writer.wait()
-        for each in self.destinations:
-            each.spare_disk()
-        while self._pruned:
-            destination, files = self._pruned.pop()
-            if files:
-                record = destination.record
-                record.files = [each for each in record.files if each not in files]
         if self._non_finite and not self._has_warned_of_non_finite:
             self._has_warned_of_non_finite = True
             warn(
@@ -243,12 +298,22 @@ class Run:
                 "being saved. The last finite one is kept, and a restart goes on from it."
             )
 
+    def finish(self, stopped_at: StoppedAt) -> None:
+        """Waits until all that the `fit` has written is safe."""
+        self.wait()
+        for each in self.destinations if _processes.is_chief() else ():
+            each.writer.send_files_of_subclass()
+            each.writer.send(each.writer.take_new_files(), each.record)
+            each.finish_overwriting(each.record)
+        self.storage.wait(stopped_at)
+
     def close(self, stopped_at: float) -> None:
         """Releases the folders. Even after an error, what is saved gets time to reach a bucket."""
-        Writer.settle()
-        while self._locks:
-            self._locks.popitem()[1].release()
-        with self._claims, contextlib.suppress(CheckpointError):
+        with contextlib.ExitStack() as claims, contextlib.suppress(CheckpointError):
+            self._writer.close()
+            for each in self.destinations:
+                claims.callback(each.store.release)
+                each.writer.await_saves = lambda: None
             self.storage.wait(lambda: stopped_at)
 
     def _commit(
@@ -256,32 +321,24 @@ class Run:
         destination: Destination,
         name: str,
         content: dict[str, Any],
-        records: dict[Path, Record],
+        records: dict[AnyPath, Record],
         arrays: Arrays,
         shards: Path | None,
         digests: dict[str, str] | None = None,
     ) -> None:
-        folder, arrays, encoded = destination.store.folder.resolve(), dict(arrays), {}
-        for other, record in records.items():
-            # The paths are relative, so that a run can be moved.
-            path = Path(os.path.relpath(other, folder)).as_posix()
-            fields = _codec.encode(vars(dataclasses.replace(record, files=[])), "record")
-            encoded[path] = {
-                **fields,
-                "files": _codec.encode(record.files, f"files/{path}", arrays),
-            }
-        content = {**content, "series": encoded}
-        pieces = destination.pieces_for_next_state()
-        _format.write_state(folder / name, content, arrays, pieces, shards, digests)
-
-    def _lock(self, destinations: Iterable[Destination]) -> None:
-        for store in (each.store for each in destinations):
-            if store.folder not in self._locks:
-                self._locks[store.folder] = store.lock()
+        folder, arrays = destination.store.folder.resolve(), dict(arrays)
+        ways = {_paths.relative(other, folder): record for other, record in records.items()}
+        content = {**content, "series": {way: n.encode(way, arrays) for way, n in ways.items()}}
+        # A store that keeps one state can share pieces, as it has no fall-back state to protect.
+        destination.store.add(name, content, arrays, shards, digests, destination.max_to_keep == 1)
 
 
-def _records(state: State) -> dict[Path, Record]:
-    return {
-        (state.path.parent / relative).resolve(): Record(**fields)
-        for relative, fields in state.records(with_files=True).items()
-    }
+def _shards_folder(store: AnyPath, name: str) -> Path:
+    """A temporary path that all the processes of a run arrive at. With a bucket there is one."""
+    return _commit.shared_staging(
+        store if isinstance(store, Path) else _scratch.folder("staged"), name
+    )
+
+
+def _records(state: State) -> dict[AnyPath, Record]:
+    return {folder.resolve(): each for folder, each in state.records(with_files=True).items()}

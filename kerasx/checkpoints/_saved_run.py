@@ -4,20 +4,17 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from kerasx._messages import warn
-from kerasx.checkpoints._checkpoint import CheckpointError
+from kerasx.checkpoints._checkpoint import ChangedError, CheckpointError
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._state._history import History
-from kerasx.checkpoints._storage import _lock, _store
+from kerasx.checkpoints._storage import _lock, _paths, _store
 from kerasx.checkpoints._storage._format import DamagedError, State
-from kerasx.checkpoints._storage._remote._mirror import ChangedError
-from kerasx.checkpoints._storage._seam import LOCAL, storage_of
+from kerasx.checkpoints._storage._paths import AnyPath
 from kerasx.checkpoints._storage._store import Store
 
 # A folder of runs is searched to this depth, so that a wrong path doesn't crawl a whole disk.
@@ -34,7 +31,7 @@ class Best:
 
     monitor: str
     value: float
-    state: Path | None
+    state: AnyPath | None
 
 
 @dataclasses.dataclass
@@ -60,9 +57,12 @@ class SavedRun:
         return states
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> AnyPath:
         """What users would call the run."""
-        return Path(os.path.commonpath([root_of(each) for each in self.stores]))
+        folder = self.stores[0].root
+        while not all(_paths.is_below(each.root, folder) for each in self.stores):
+            folder = folder.parent
+        return folder
 
     @property
     def phase_ends(self) -> list[State]:
@@ -70,7 +70,7 @@ class SavedRun:
 
     @property
     def status(self) -> str:
-        if any(_lock.is_taken(each.folder / _store.LOCK) for each in self.stores):
+        if any(is_locked(each.folder) for each in self.stores):
             return "running"
         if not self.states:
             return "interrupted"
@@ -89,24 +89,24 @@ class SavedRun:
         return saving["end"] or ("running" if is_recent else "interrupted")
 
     @property
-    def rewinds(self) -> list[Path]:
+    def rewinds(self) -> list[AnyPath]:
         return [each.folder / name for each in self.stores for name in each.rewinds()]
 
     @property
     def is_remote(self) -> bool:
-        return storage_of(self.stores[0].folder) is not LOCAL
+        return not isinstance(self.stores[0].folder, Path)
 
     def bests(self, state: State) -> list[Best]:
         """As they were at that state, those of this run's first store first."""
-        records = records_by_store(state)
+        records = state.records()
         own = [each.folder for each in self.stores]
         found: dict[str, Best] = {}
         for folder in sorted(
             records, key=lambda each: own.index(each) if each in own else len(own)
         ):
-            if (record := records[folder])["best"] is not None:
-                path = record["best_state"] and folder / record["best_state"]
-                found.setdefault(record["monitor"], Best(record["monitor"], record["best"], path))
+            if (record := records[folder]).best is not None:
+                path = folder / record.best_state if record.best_state else None
+                found.setdefault(record.monitor, Best(record.monitor, record.best, path))
         return list(found.values())
 
     def history(self, phase: int) -> History:
@@ -121,31 +121,24 @@ class SavedRun:
         except FileNotFoundError as error:
             raise ChangedError(f"{error.filename} was pruned while it was being read.") from None
 
-    def _paths(self) -> list[Path]:
+    def _paths(self) -> list[AnyPath]:
         return sorted((path for each in self.stores for path in each.states()), key=_store.age_of)
 
 
-def root_of(store: Store) -> Path:
-    """The folder that the store's Keras files are in or below."""
-    return store.folder.parent if store.folder.suffix == ".state" else store.folder
+def is_locked(folder: AnyPath) -> bool:
+    """Whether a live process is known to write there. A bucket can't tell."""
+    return isinstance(folder, Path) and _lock.is_taken(folder / _lock.LOCK)
 
 
-def records_by_store(state: State, with_files: bool = False) -> dict[Path, dict[str, Any]]:
-    """A state's records, by the folders of the stores that they belong to."""
-    records = state.records(with_files).items()
-    return {Path(os.path.normpath(state.path.parent / path)): each for path, each in records}
-
-
-def find_stores(path: Path) -> list[Store]:
+def find_stores(path: AnyPath) -> list[Store]:
     """Those that `path` names as a `filepath`, or else those in and below that folder."""
-    path = Path(os.path.normpath(path.absolute()))
+    path = _paths.normal(path)
     if not path.is_dir():
         return [store for store in [Store(Filepath(path).store_folder)] if store.exists()]
     if _store.is_state(path):
         return [Store(path.parent)]
     if (store := Store(path)).exists():
         return [store, *map(Store, sorted(path.glob("*.state")))]
-    storage_of(path).refresh(path, SEARCH_DEPTH)
     # A link such as `latest` leads to a store that may be listed under its own name too.
     found = sorted(
         _stores_below(path, SEARCH_DEPTH), key=lambda each: each.folder == each.folder.resolve()
@@ -156,7 +149,7 @@ def find_stores(path: Path) -> list[Store]:
 
 def runs_among(stores: list[Store]) -> list[SavedRun]:
     """A copy of a run has the same identifier, so a run's stores must also name each other."""
-    runs: list[tuple[str, set[Path], list[Store]]] = []
+    runs: list[tuple[str, set[AnyPath], list[Store]]] = []
     unsaved = []
     for store in stores:
         store.check_origin()
@@ -178,41 +171,43 @@ def runs_among(stores: list[Store]) -> list[SavedRun]:
     return sorted((SavedRun(each) for *_, each in runs), key=lambda run: run.stores[0].folder)
 
 
-def names_of(runs: list[SavedRun]) -> list[Path]:
+def names_of(runs: list[SavedRun]) -> list[AnyPath]:
     """Runs that share a folder are told apart by their stores."""
     counts = collections.Counter(each.folder for each in runs)
     return [each.folder if counts[each.folder] == 1 else each.stores[0].folder for each in runs]
 
 
-def one_run(path: str) -> SavedRun:
-    runs = runs_among(find_stores(Path(path)))
+def one_run(path: AnyPath) -> SavedRun:
+    runs = runs_among(find_stores(path))
     if not runs:
         raise no_run_at(path)
     if len(runs) > 1:
         example = names_of(runs)[0]
-        raise CheckpointError(f"{path!r} holds {len(runs)} runs. Name one, such as {example}.")
+        raise CheckpointError(f"{str(path)!r} holds {len(runs)} runs. Name one, such as {example}.")
     return runs[0]
 
 
-def no_run_at(path: str) -> CheckpointError:
-    is_there = Path(path).exists()
+def no_run_at(path: AnyPath) -> CheckpointError:
+    is_there = path.exists()
     reason = "kerasx has saved no state there" if is_there else "there is no such file or folder"
-    hint = " Name the folder that holds it." * Path(path).is_file()
-    return CheckpointError(f"There is no run at {path!r}: {reason}.{hint}")
+    hint = " Name the folder that holds it." * path.is_file()
+    return CheckpointError(f"There is no run at {str(path)!r}: {reason}.{hint}")
 
 
-def _stores_below(folder: Path, depth: float) -> Iterator[Store]:
-    if (folder / ORACLE).exists():
-        storage_of(folder).refresh(folder, depth := TRIAL_DEPTH)
-    for child in sorted(filter(Path.is_dir, folder.glob("[!.]*"))):
+def _stores_below(folder: AnyPath, depth: float) -> Iterator[Store]:
+    if (folder / ORACLE).is_file():
+        depth = TRIAL_DEPTH
+    if not isinstance(folder, Path):
+        list(folder.glob("[!.]*/*"))  # This lists them all at once.
+    for child in sorted(each for each in folder.glob("[!.]*") if each.is_dir()):
         with contextlib.suppress(PermissionError):
             if Store(child).exists():
                 yield from find_stores(child)
-            elif depth > 1 or (child / ORACLE).exists():
+            elif depth > 1 or (child / ORACLE).is_file():
                 yield from _stores_below(child, depth - 1)
 
 
-def _check_is_there(*paths: Path) -> None:
+def _check_is_there(*paths: AnyPath) -> None:
     for path in paths:
         if not path.exists():
             raise ChangedError(f"{path} was pruned while it was being read.")

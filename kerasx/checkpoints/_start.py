@@ -3,11 +3,9 @@
 import collections
 import contextlib
 import dataclasses
-import os
 import shutil
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from kerasx._messages import warn
@@ -16,8 +14,9 @@ from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._destination import Destination
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._phases import Signature, Visit
-from kerasx.checkpoints._storage import _store
+from kerasx.checkpoints._storage import _paths, _store
 from kerasx.checkpoints._storage._format import DamagedError
+from kerasx.checkpoints._storage._paths import AnyPath
 from kerasx.checkpoints._storage._writer import Writer
 
 
@@ -36,29 +35,28 @@ class Start:
     run: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     phase: int = 0
     next_leg: int = 0
-    state: Path | None = None
+    state: AnyPath | None = None
     foreign: Checkpoint | None = None
     has_later_phases: bool = False
     is_followed: bool = False
 
-    def fields(self, root: Path) -> dict[str, Any]:
+    def fields(self, root: AnyPath) -> dict[str, Any]:
         """Returns the fields to send to other processes.
 
-        The paths are relative, because each process has its own mirror of a bucket.
+        The paths are relative, because each process has its own way to the folder.
         """
-        fields = dataclasses.asdict(self)
+        fields = dict(vars(self))
         if self.foreign:
-            fields["foreign"]["path"] = os.path.relpath(self.foreign.path, root)
-        return {**fields, "state": self.state and os.path.relpath(self.state, root)}
+            path = _paths.relative(self.foreign.path, root)
+            fields["foreign"] = {**vars(self.foreign), "path": path}
+        return {**fields, "state": self.state and _paths.relative(self.state, root)}
 
     @classmethod
-    def from_fields(cls, fields: dict[str, Any], root: Path) -> "Start":
+    def from_fields(cls, fields: dict[str, Any], root: AnyPath) -> "Start":
         state, foreign = fields["state"], fields["foreign"]
         if foreign:
-            foreign = Checkpoint(
-                **{**foreign, "path": Path(os.path.normpath(root / foreign["path"]))}
-            )
-        state = state and Path(os.path.normpath(root / state))
+            foreign = Checkpoint(**{**foreign, "path": _paths.normal(root / foreign["path"])})
+        state = state and _paths.normal(root / state)
         return cls(**{**fields, "state": state, "foreign": foreign})
 
 
@@ -92,7 +90,10 @@ def find(destinations: Sequence[Destination], visit: Visit | None, is_own_loop: 
 
 
 def _among(
-    paths: list[Path], destinations: Sequence[Destination], visit: Visit | None, is_own_loop: bool
+    paths: list[AnyPath],
+    destinations: Sequence[Destination],
+    visit: Visit | None,
+    is_own_loop: bool,
 ) -> Start:
     by_phase = collections.defaultdict(list)
     for path in reversed(paths):
@@ -109,7 +110,7 @@ def _among(
     if is_own_loop:
         start.phase = count
     elif visit:
-        earlier = _phases.visits_to(start.run, (each.store.folder for each in destinations))
+        earlier = _phases.visits_to(start.run, [each.store for each in destinations])
         _phases.place(visit, earlier, signature, count)
         start.phase, start.next_leg = visit.phase, visit.next_leg
     start.has_later_phases = start.phase < count - 1
@@ -130,20 +131,11 @@ def _among(
 def likely_epoch(filepath: Filepath) -> int:
     """Returns the epoch at which `find` will start, barring phases or a damaged checkpoint."""
     Writer.settle()
-    filepath.refresh()
+    _paths.await_uploads(filepath.store_folder)
     if states := _store.Store(filepath.store_folder).states():
         age = _store.age_of(states[-1])
         return 0 if age.phase else age.epoch
     return max((each.epoch for each in _foreign.at(filepath)), default=0)
-
-
-def erase(destination: Destination) -> None:
-    """Deletes a run's states, and the Keras files that they record as kerasx's own."""
-    for state in _store.readable_states(destination.store.states()):
-        with contextlib.suppress(DamagedError):
-            destination.delete_files(set(state.records(with_files=True)["."]["files"]))
-    destination.store.keep_only([])
-    destination.kept_files.keep_only([])
 
 
 def _agreed_resume(destinations: Sequence[Destination]) -> bool | str:
@@ -152,7 +144,7 @@ def _agreed_resume(destinations: Sequence[Destination]) -> bool | str:
         paths = [destination.filepath.text for destination in destinations]
         raise ValueError(f"Each ModelCheckpoint needs a `filepath` of its own. Received: {paths}")
     for folder in folders:
-        if folder.is_file():
+        if not folder.is_dir() and folder.is_file():
             raise ValueError(
                 "A `filepath` that doesn't end in `.keras`, `.weights.h5` or `.h5` is a folder, "
                 f"but {folder} is a file."
@@ -187,8 +179,8 @@ def _warn_of_what_is_passed_over(destinations: Sequence[Destination]) -> None:
                 "`initial_value_threshold` gives a value to beat."
             )
         stem = destination.store.folder.name.partition("epoch")[0] + "epoch"
-        for other in set(filepath.root.glob("*.state")) - own:
-            if filepath.has_keras_files and other.name.startswith(stem):
+        for other in filepath.root.glob("*.state") if filepath.has_keras_files else ():
+            if other not in own and other.name.startswith(stem):
                 warn(f"The run in {other} has another `filepath`, so this one starts afresh.")
 
 
@@ -196,5 +188,10 @@ def keep_foreign_file(destination: Destination) -> None:
     """Copies a file that kerasx didn't write, and that its first save would replace."""
     if not destination.filepath.fields and not destination.store.exists():
         for path in destination.filepath.matches():
-            destination.filepath.storage.fetch(path)
-            shutil.copyfile(path, destination.store.folder / f"{path.name}.before")
+            storage, copy = (
+                destination.store.storage,
+                destination.store.folder / f"{path.name}.before",
+            )
+            with storage.staging(copy) as staged:
+                shutil.copyfile(_paths.fetch(path), staged)
+                storage.put(staged, copy)

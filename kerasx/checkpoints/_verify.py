@@ -1,56 +1,45 @@
 """Tests all that a store has checksums for."""
 
 import contextlib
-import zipfile
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
-import h5py
-
-from kerasx.checkpoints._saved_run import root_of
-from kerasx.checkpoints._storage import _checksums, _seam
+from kerasx.checkpoints._recorded_files import WRITTEN, RecordedFiles
+from kerasx.checkpoints._storage import _checksums, _format, _paths
 from kerasx.checkpoints._storage._format import DamagedError, State
-from kerasx.checkpoints._storage._store import Store
+from kerasx.checkpoints._storage._store import Store, is_state
 
 
-def faults_in(store: Store) -> Iterator[str]:
-    """Each names a damaged file. What a running job prunes meanwhile is no fault."""
+def faults_in(store: Store, is_running: bool) -> Iterator[str]:
+    """Each names a file. What a running job prunes or replaces meanwhile is no fault."""
     try:
         store.origin()
+        if (store.folder / WRITTEN).is_file():
+            _format.read_document(store.folder / WRITTEN)
     except DamagedError as damage:
         yield str(damage)
-    keras_files: list[str] = []
     for path in store.states():
         faults = []
         with contextlib.suppress(FileNotFoundError):
             try:
-                state = State.open(path)
-                _seam.fetch(path)
-                found = (_checksums.first_fault({n: s}) for n, s in state.checksums().items())
-                if not (faults := list(filter(None, found))):
-                    keras_files = state.records(with_files=True)["."]["files"]
+                files = State.open(path).checksums()
+                _paths.fetch_all([each for each in files if each.is_file()])
+                faults = list(filter(None, (_checksums.first_fault({n: files[n]}) for n in files)))
             except DamagedError as damage:
                 faults = [str(damage)]
         yield from faults if path.exists() else ()
-    depth = max((file.count("/") for file in keras_files), default=None)
-    if depth is not None:
-        _seam.storage_of(store.folder).refresh(root_of(store), depth)
-    paths = (root_of(store) / file for file in keras_files)
-    yield from (f"{path} is damaged" for path in paths if not _is_sound(path))
+    yield from keras_file_faults(store, is_running, only_best=False)
 
 
-def _is_sound(keras_file: Path) -> bool:
-    """A `.keras` file has checksums of its own. Of an `.h5` file, only the structure is known."""
-    _seam.fetch(keras_file)
-    try:
-        if keras_file.suffix == ".keras":
-            with zipfile.ZipFile(keras_file) as archive:
-                return archive.testzip() is None
-        with h5py.File(keras_file, "r", locking=False) as file:
-            file.visit(lambda name: None)
-    except FileNotFoundError:
-        pass  # Users may take a Keras file away, and the run doesn't need it.
-    except (OSError, RuntimeError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
-        return False
-    return True
+def keras_file_faults(store: Store, is_running: bool, only_best: bool) -> Iterator[str]:
+    """Users may take any Keras file away but the best, as the run doesn't need them."""
+    if not (newest := store.newest_record()):
+        return
+    files, record = RecordedFiles(store, store.root), newest[1]
+    for name, version in record.files.items():
+        # A rewind may go back to a time whose best state is gone.
+        is_best = name == record.best_file and is_state(store.folder / (record.best_state or ""))
+        with contextlib.suppress(FileNotFoundError):
+            fault = (is_best or not only_best) and files.fault(name, version)
+            if fault == "damaged" or (fault and not is_running and (is_best or fault != "missing")):
+                remedy = "; the next start writes it again" * is_best
+                yield f"{store.root / name} is {fault}{remedy}"

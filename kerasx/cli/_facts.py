@@ -2,22 +2,21 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._saved_run import (
     ORACLE,
     SEARCH_DEPTH,
-    TRIAL_DEPTH,
     Best,
     SavedRun,
     find_stores,
+    is_locked,
     runs_among,
 )
-from kerasx.checkpoints._storage import _lock, _seam
 from kerasx.checkpoints._storage._format import State
-from kerasx.checkpoints._storage._store import LOCK, age_of
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._store import age_of
 from kerasx.cli._text import name_of
 
 Facts = dict[str, Any]
@@ -25,7 +24,7 @@ Facts = dict[str, Any]
 _TRIAL_STATUSES = {"COMPLETED": "finished", "FAILED": "failed", "INVALID": "failed"}
 
 
-def of_run(run: SavedRun, name: Path) -> Facts:
+def of_run(run: SavedRun, name: AnyPath) -> Facts:
     facts: Facts = {"path": name_of(name), "status": run.status, "epoch": 0, "step": 0, "batch": 0}
     facts |= {"epochs": None, "best": None, "bests": [], "metadata": None, "backend": None}
     facts |= {"saved_at": None, "logs": {}, "phases": list(map(_of_phase, run.phase_ends))}
@@ -35,7 +34,7 @@ def of_run(run: SavedRun, name: Path) -> Facts:
     if run.states:
         newest = run.states[-1]
         bests = list(map(_of_best, run.bests(newest)))
-        metadata = (each["metadata"] for each in newest.records().values())
+        metadata = (each.metadata for each in newest.records().values())
         facts |= dataclasses.asdict(newest.clock) | {
             "epochs": newest.content.get("epochs"),
             "best": bests[0] if bests else None,
@@ -67,26 +66,24 @@ def _of_best(best: Best) -> Facts:
     return facts | {"phase": age.phase + 1, "epoch": age.epoch, "step": age.step, "path": path}
 
 
-def projects_in(folder: Path) -> list[Path]:
+def projects_in(folder: AnyPath) -> list[AnyPath]:
     """The keras-tuner projects that a folder is, or holds."""
     if not folder.is_dir():
         return []
-    _seam.storage_of(folder).refresh(folder, SEARCH_DEPTH)
     patterns = ("*/" * depth + ORACLE for depth in range(SEARCH_DEPTH + 1))
-    return sorted(file.parent for pattern in patterns for file in folder.glob(pattern))
+    found: list[AnyPath] = [file.parent for pattern in patterns for file in folder.glob(pattern)]
+    return sorted(found)
 
 
-def trials_in(folder: Path) -> list[Path]:
+def trials_in(folder: AnyPath) -> list[AnyPath]:
     """keras-tuner's own records, which have the scores. States are kept only while needed."""
     found = list(folder.glob("trial.json")) if folder.is_dir() else []
     for project in projects_in(folder):
-        _seam.storage_of(project).refresh(project, TRIAL_DEPTH)
         found += sorted(project.glob("trial_*/trial.json"))
     return found
 
 
-def read_trial(file: Path) -> Facts:
-    _seam.fetch(file)
+def read_trial(file: AnyPath) -> Facts:
     try:
         trial = json.loads(file.read_bytes())
         return {name: trial[name] for name in ("hyperparameters", "status", "score", "best_step")}
@@ -94,12 +91,12 @@ def read_trial(file: Path) -> Facts:
         raise CheckpointError(f"{file} is not the JSON that keras-tuner writes") from error
 
 
-def of_trial(file: Path) -> Facts:
+def of_trial(file: AnyPath) -> Facts:
     trial = read_trial(file)
     values, status = trial["hyperparameters"]["values"], _TRIAL_STATUSES.get(trial["status"])
     runs = runs_among(find_stores(file.parent))
     facts = of_run(runs[-1] if runs else SavedRun([]), file.parent)
-    is_going = _lock.is_taken(file.parent.parent / LOCK)
+    is_going = is_locked(file.parent.parent)
     facts |= {"status": status or ("running" if is_going else facts["status"])}
     if not runs:
         facts |= {"epoch": None, "step": None}

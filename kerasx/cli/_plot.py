@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kerasx.checkpoints import _reading
 from kerasx.checkpoints._saved_run import find_stores, no_run_at, runs_among
+from kerasx.checkpoints._storage._paths import AnyPath
 from kerasx.cli._curves import Curves, Points
 from kerasx.cli._text import plain, say
 
@@ -35,8 +36,8 @@ def run(paths: list[str], output: str | None, metrics: list[str] | None) -> None
         _draw_in_terminal(runs, panel)
 
 
-def _curves_at(path: str) -> list[Curves]:
-    if not (runs := runs_among(find_stores(Path(path)))):
+def _curves_at(path: AnyPath) -> list[Curves]:
+    if not (runs := runs_among(find_stores(path))):
         raise no_run_at(path)
     return [Curves.of(each) for each in runs]
 

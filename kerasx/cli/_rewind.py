@@ -21,7 +21,6 @@ def run(path: str, epoch: int | None, step: int | None, phase: int | None, force
     if files := list(map(name_of, rewound.keras_files)):
         listed = ", ".join(files[:_MOST_LISTED] + ["..."] * (len(files) > _MOST_LISTED))
         say(f"{counted(len(files), 'later Keras file')} went there too: {listed}")
-        say("To get the best of then, restore `kerasx.checkpoints.best(run)` and save the model.")
     say(f"The next start goes on from {_point(target)}.")
 
 

@@ -4,7 +4,6 @@ import datetime
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,10 @@ from rich.text import Text
 
 from kerasx._messages import warn
 from kerasx.checkpoints import CheckpointError, _reading
+from kerasx.checkpoints._checkpoint import ChangedError
 from kerasx.checkpoints._saved_run import find_stores, names_of, no_run_at, runs_among
-from kerasx.checkpoints._storage._remote._mirror import ChangedError
+from kerasx.checkpoints._storage._paths import AnyPath, is_below
+from kerasx.checkpoints._verify import keras_file_faults
 from kerasx.cli import _facts
 from kerasx.cli._facts import Facts
 from kerasx.cli._text import plain, print_table
@@ -32,17 +33,23 @@ def run(path: str, as_json: bool) -> None:
         _print_run(found)
 
 
-def _describe(path: str) -> Facts | list[Facts]:
-    files = _facts.trials_in(Path(path).absolute())
+def _describe(path: AnyPath) -> Facts | list[Facts]:
+    files = _facts.trials_in(path.absolute())
     folders = [file.parent for file in files]
     runs = runs_among(
-        [n for n in find_stores(Path(path)) if not any(map(n.folder.is_relative_to, folders))]
+        [n for n in find_stores(path) if not any(is_below(n.folder, each) for each in folders)]
     )
     found = list(map(_facts.of_run, runs, names_of(runs)))
     if not (found or files):
         raise no_run_at(path)
     if len(found) == 1 and not files:
-        return found[0]
+        is_running = found[0]["status"] == "running"
+        faults = (
+            n
+            for store in runs[0].stores
+            for n in keras_file_faults(store, is_running, only_best=True)
+        )
+        return {**found[0], "faults": list(faults)}
     for file in files:
         try:
             found.append(_facts.of_trial(file))
@@ -59,6 +66,7 @@ def _print_run(facts: Facts) -> None:
     if len(phases) > 1:
         lines += [(f"Phase {each['phase']}", _progress(each)) for each in phases]
     lines += [("Best", _best(each, len(phases) > 1)) for each in facts["bests"]]
+    lines += [("Fault", each) for each in facts["faults"]]
     if steps := [f"{restart['step']:,}" for each in phases for restart in each["restarts"]]:
         listed = ", ".join(["..."] * (len(steps) > 5) + steps[-5:])
         lines.append(("Restarts", f"{len(steps)}, at step {listed}"))

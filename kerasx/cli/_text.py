@@ -1,6 +1,5 @@
 """Prints users' names and values as text, and never as markup or terminal codes."""
 
-import contextlib
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kerasx._messages import with_urls
+from kerasx.checkpoints._storage._paths import AnyPath, relative
 
 _UNLIMITED, _NARROWEST = 100_000, 20
 
@@ -23,12 +22,10 @@ def plain(value: object) -> str:
     return printable.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def name_of(path: Path) -> str:
+def name_of(path: AnyPath) -> str:
     """A URL, or the path from the working folder if it is below that."""
-    with contextlib.suppress(ValueError):
-        if with_urls(str(path)) == str(path):
-            path = path.relative_to(Path.cwd())
-    return with_urls(str(path))
+    is_below = isinstance(path, Path) and path.is_relative_to(Path.cwd())
+    return relative(path, Path.cwd()) if is_below else str(path)
 
 
 def counted(number: int, noun: str) -> str:
@@ -36,11 +33,11 @@ def counted(number: int, noun: str) -> str:
 
 
 def say(line: object) -> None:
-    print(plain(with_urls(str(line))))
+    print(plain(str(line)))
 
 
 def complain(kind: str, message: object) -> None:
-    print(f"kerasx: {kind}: {plain(with_urls(str(message)))}", file=sys.stderr)
+    print(f"kerasx: {kind}: {plain(str(message))}", file=sys.stderr)
 
 
 def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:

@@ -1,9 +1,12 @@
 """`kerasx verify`."""
 
-from pathlib import Path
+import contextlib
+import warnings
 
 from kerasx.checkpoints import CheckpointError, _reading
-from kerasx.checkpoints._saved_run import find_stores, no_run_at
+from kerasx.checkpoints._saved_run import SavedRun, find_stores, no_run_at
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._store import Store
 from kerasx.checkpoints._verify import faults_in
 from kerasx.cli import _facts
 from kerasx.cli._text import counted, say
@@ -18,14 +21,20 @@ def run(path: str) -> int:
     return int(bool(faults))
 
 
-def _check(path: str) -> tuple[int, list[str]]:
-    stores, trials = find_stores(Path(path)), _facts.trials_in(Path(path).absolute())
+def _check(path: AnyPath) -> tuple[int, list[str]]:
+    stores, trials = find_stores(path), _facts.trials_in(path.absolute())
     if not (stores or trials):
         raise no_run_at(path)
-    faults = [fault for store in stores for fault in faults_in(store)]
+    faults = [fault for store in stores for fault in faults_in(store, _is_running(store))]
     for file in trials:
         try:
             _facts.read_trial(file)
         except CheckpointError as damage:
             faults.append(str(damage))
     return sum(len(store.states()) for store in stores), list(dict.fromkeys(faults))
+
+
+def _is_running(store: Store) -> bool:
+    with contextlib.suppress(CheckpointError), warnings.catch_warnings(action="ignore"):
+        return SavedRun([store]).status == "running"
+    return False

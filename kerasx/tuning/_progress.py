@@ -1,17 +1,16 @@
 """How far a trial has come, on the disk."""
 
 import dataclasses
-import shutil
-from pathlib import Path
 from typing import Any
 
 import keras
 
 from kerasx.checkpoints._state._history import storable
-from kerasx.checkpoints._storage import _codec, _commit, _format, _seam
-from kerasx.checkpoints._storage._store import Store
+from kerasx.checkpoints._storage import _codec, _format, _paths
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._writable_store import WritableStore
 
-_FOLDER = "resume"
+FOLDER = "resume"
 _RECORD = "progress.json"
 
 
@@ -19,7 +18,7 @@ _RECORD = "progress.json"
 class Progress:
     """A folder in the trial's, with the results of its finished executions and their states."""
 
-    folder: Path
+    folder: AnyPath
     attempt: int = 0
     has_begun: bool = False
     carries_state: bool = True  # A promoted trial of kerasx 0.1.0 always had its parent's state.
@@ -27,47 +26,59 @@ class Progress:
     results: list[Any] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, trial_folder: str) -> "Progress":
-        folder = Path(trial_folder, _FOLDER).absolute()
-        if not (folder / _RECORD).exists():
+    def of(cls, trial_folder: AnyPath) -> "Progress":
+        folder = trial_folder / FOLDER
+        if not (folder / _RECORD).is_file():
             return cls(folder)
         return cls(folder, **_codec.decode(_format.read_document(folder / _RECORD)))
 
-    @staticmethod
-    def delete(trial_folder: str) -> None:
-        if (folder := Path(trial_folder, _FOLDER)).exists():
-            _commit.remove(folder)
+    @classmethod
+    def delete(cls, trial_folder: AnyPath) -> None:
+        if (folder := trial_folder / FOLDER).is_dir():
+            cls(folder)._delete_states()
+            _paths.storage_of(folder).delete([folder / _RECORD], trial_folder)
 
-    def states_of(self, execution: int) -> Path:
+    def states_of(self, execution: int) -> AnyPath:
         """The execution's folder, which has a store for each call of `fit`."""
         return self.folder / f"execution{execution}"
 
+    def stores(self, execution: int | str = "*") -> list[WritableStore]:
+        folders = self.folder.glob(f"execution{execution}/fit*")
+        return [WritableStore(each) for each in folders if each.is_dir()]
+
     def begin(self, parent: "Progress | None") -> None:
-        self.folder.mkdir(exist_ok=True)
-        for leftover in self.folder.glob("execution*"):
-            _commit.remove(leftover)
+        self._delete_states()
         if parent:
             self.best = parent.best
-            _seam.fetch(parent.folder)
-            for store in filter(Path.is_dir, parent.folder.glob("execution*/*")):
-                shutil.copytree(store, self.folder / store.relative_to(parent.folder))
+            for store in parent.stores():
+                copy = WritableStore(self.folder / _paths.relative(store.folder, parent.folder))
+                copy.write_origin(store.notes)
+                for state in store.readable(store.states()):
+                    copy.add_copy(state)
         self.has_begun, self.carries_state = True, parent is not None
         self._save()
 
     def finish_execution(self, result: Any, best: float | None, keeps_state: bool) -> None:
-        stores = map(Store, self.states_of(len(self.results)).glob("*"))
+        stores = self.stores(len(self.results))
         self.results.append(_plain(result))
         self.best = best
         self._save()
         for store in stores:
             store.keep_only(path.name for path in store.states()[-1:] if keeps_state)
 
-    def drop_stores(self, stores: list[Path]) -> None:
+    def drop_stores(self, stores: list[AnyPath]) -> None:
         """Their epochs may have been the best."""
         self.best = None
         self._save()
-        for store in stores:
-            _commit.remove(store)
+        for folder in stores:
+            WritableStore(folder).destroy(below=self.folder)
+        _paths.storage_of(self.folder).wait()
+
+    def _delete_states(self) -> None:
+        marks = list(self.folder.glob("execution*/fit*.begun"))
+        _paths.storage_of(self.folder).delete(marks, self.folder)
+        for store in self.stores():
+            store.destroy(below=self.folder)
 
     def result(self, execution: int) -> Any:
         return _revived(self.results[execution])
@@ -80,9 +91,8 @@ class Progress:
     def _save(self) -> None:
         fields = {name: value for name, value in vars(self).items() if name != "folder"}
         # A bucket gets its deletions last, but these must come before the record that follows them.
-        (storage := _seam.storage_of(self.folder)).wait()
-        with _commit.committing(self.folder / _RECORD) as staged:
-            _format.write_document(staged, _codec.encode(fields, "the trial's results"))
+        (storage := _paths.storage_of(self.folder)).wait()
+        _format.write_document(self.folder / _RECORD, _codec.encode(fields, "the trial's results"))
         storage.wait()
 
 

@@ -1,51 +1,90 @@
 """A search's folder, which may be in a bucket."""
 
 import contextlib
-import math
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from keras_tuner.errors import FatalValueError
 
 from kerasx.checkpoints._checkpoint import CheckpointError
-from kerasx.checkpoints._storage._lock import Lock
-from kerasx.checkpoints._storage._seam import LOCAL, Limits, storage_of
-from kerasx.checkpoints._storage._store import LOCK
+from kerasx.checkpoints._storage import _commit, _paths, _writable_store
+from kerasx.checkpoints._storage._disk import Limits
+from kerasx.checkpoints._storage._lock import LOCK
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._remote import _scratch
+from kerasx.checkpoints._storage._work_folder import WorkFolder
 
 
 class Project:
-    def __init__(self, folder: Path, limits: Limits) -> None:
-        self.folder, self.limits = folder.absolute(), limits
-        self.storage = storage_of(self.folder)
+    """keras-tuner works in a local folder. With a bucket, its files are sent from there."""
 
-    @property
-    def is_remote(self) -> bool:
-        return self.storage is not LOCAL
+    def __init__(self, directory: AnyPath, limits: Limits) -> None:
+        self.work, self.limits = WorkFolder(directory), limits
+        self.storage, self.is_remote = _paths.storage_of(directory), self.work.is_temporary
+        self._is_claimed = False
 
-    def refresh(self) -> None:
-        """keras-tuner reads the records itself. Weights and states are fetched when needed."""
-        self.storage.refresh(self.folder, depth=math.inf)
+    def stored(self, local: str | Path) -> AnyPath:
+        return self.work.stored_as(Path(local).absolute())
+
+    def fetch_records(self, project_dir: Path) -> None:
+        """keras-tuner reads these itself. A trial's other files come when it is asked for."""
+        for pattern in ("*.json", "trial_*/trial.json") if self.is_remote else ():
+            self.work.fill(self.stored(project_dir).glob(pattern))
+
+    def fetch_trial(self, trial_dir: str, but: Collection[str]) -> None:
         if self.is_remote:
-            self.storage.fetch(*self.folder.rglob("*.json"))
+            self.work.fill(_files_below(self.stored(trial_dir), but))
+
+    def empty(self, project_dir: Path) -> None:
+        """Does in the bucket what keras-tuner's `overwrite=True` does to a folder."""
+        with self.claimed(project_dir):
+            folder = self.stored(project_dir)
+            # The records go first, so that a kill leaves no search with half of its trials.
+            files = sorted(_files_below(folder), key=lambda each: each.name != "oracle.json")
+            self.storage.delete((each for each in files if each != folder / LOCK), folder)
+
+    def write_json(self, path: Path, content: Any) -> None:
+        """The records refer to each other, so each is in the bucket before the next is written."""
+        with self.failing_the_search():
+            with _commit.committing(path) as staged:
+                staged.write_text(json.dumps(content), encoding="utf-8")
+            if self._is_claimed:
+                self.work.send_others(but=[path])
+                self.work.send(path)
+                self.storage.wait()
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as exits:
-            exits.callback(Lock(self.folder / LOCK).release)
-            exits.callback(self.storage.claim(self.folder, self.folder, self.limits))
-            try:
-                yield
-            except BaseException:
-                stopped_at = time.monotonic()
-                with contextlib.suppress(CheckpointError):
-                    self.storage.wait(lambda: stopped_at)
-                raise
-            self.storage.wait()
-
-    def make_last(self) -> None:
+    def claimed(self, project_dir: str | Path) -> Iterator[None]:
+        claim = self.storage.claim(self.stored(project_dir), self.limits)
         try:
+            self._is_claimed = True
+            _writable_store.delete_leftovers(claim.leftovers)
+            yield
+            self.work.send_others()
             self.storage.wait()
-        except CheckpointError as error:
-            # keras-tuner would take any other error for a failed trial.
+        except BaseException:
+            stopped_at = time.monotonic()
+            with contextlib.suppress(CheckpointError):
+                self.storage.wait(lambda: stopped_at)
+            raise
+        finally:
+            self._is_claimed = False
+            claim.release()
+
+    @contextlib.contextmanager
+    def failing_the_search(self) -> Iterator[None]:
+        """keras-tuner would take a failure of the storage for a failed trial, and go on."""
+        try:
+            yield
+        except (CheckpointError, OSError) as error:
+            if isinstance(error, OSError) and not _scratch.is_named_in(str(error)):
+                raise
             raise FatalValueError(error) from error
+
+
+def _files_below(folder: AnyPath, but: Collection[str] = ()) -> Iterator[AnyPath]:
+    for path in (each for each in folder.glob("*") if each.name not in but):
+        yield from [path] if path.is_file() else _files_below(path)

@@ -1,7 +1,6 @@
 """The datasets that `search` was given, which each execution finds as the one before left them."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -9,20 +8,21 @@ import keras
 from kerasx._fit._clock import Clock
 from kerasx._messages import warn
 from kerasx.checkpoints._state._data_kinds import Data
-from kerasx.checkpoints._storage import _codec, _commit, _format, _store
-from kerasx.checkpoints._storage._pieces import Pieces
+from kerasx.checkpoints._storage import _codec, _format, _store
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._writable_store import WritableStore
 from kerasx.data._feed import Feed
 
 
 class SharedData:
     """A restarted search leaves its finished executions out, so it must catch up on their reads."""
 
-    def __init__(self, arguments: Iterable[Any], folder: Path) -> None:
+    def __init__(self, arguments: Iterable[Any], folder: AnyPath) -> None:
         leaves = keras.tree.flatten(list(arguments))
         found = {id(each): each for each in leaves if not isinstance(each, Feed)}
         self._data = [Data(each, ()) for each in found.values() if Data.has_state(each)]
         self._opened = [0] * len(self._data)
-        self._folder, self._has_caught_up = folder, False
+        self._store, self._has_caught_up = WritableStore(folder), False
         for data in self._data:
             data.begin()
 
@@ -34,7 +34,7 @@ class SharedData:
         if self._has_caught_up:
             return
         self._has_caught_up = True
-        states = map(_format.State.open, reversed(self._saved()))
+        states = map(_format.State.open, reversed(self._store.states()))
         # A kill may have come after this execution's save, and before its end was noted.
         state = next((each for each in states if each.content["execution"] != execution), None)
         if state is None or len(state.content["opened"]) != len(self._data):
@@ -58,14 +58,10 @@ class SharedData:
         arrays: _codec.Arrays = {}
         objects = _codec.encode([each.state_dict() for each in self._data], "objects", arrays)
         content = {"execution": execution, "opened": self._opened, "objects": objects}
-        self._folder.mkdir(exist_ok=True)
-        earlier = self._saved()
+        earlier = self._store.states()
         number = _store.age_of(earlier[-1]).step + 1 if earlier else 0
-        path = self._folder / _store.state_name(0, Clock(epoch=0, step=number))
-        _format.write_state(path, content, {k: v.copy() for k, v in arrays.items()}, Pieces())
-        others = [n for n in earlier if _format.State.open(n).content["execution"] != execution]
-        for outdated in set(earlier) - set(others[-1:]):
-            _commit.remove(outdated)
-
-    def _saved(self) -> list[Path]:
-        return _store.Store(self._folder).states()
+        self._store.add(_store.state_name(0, Clock(epoch=0, step=number)), content, arrays)
+        others = [
+            n.path for n in self._store.readable(earlier) if n.content["execution"] != execution
+        ]
+        self._store.remove([each for each in earlier if each not in others[-1:]])

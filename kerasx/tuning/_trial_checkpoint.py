@@ -15,12 +15,13 @@ from kerasx._model import _arrays, _places
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints._filepath import Filepath, escaped
-from kerasx.checkpoints._storage import _commit
-from kerasx.checkpoints._storage._seam import Limits
+from kerasx.checkpoints._storage import _commit, _paths
+from kerasx.checkpoints._storage._paths import AnyPath
 from kerasx.checkpoints._storage._store import Store, readable_states
 from kerasx.data import Batches
 from kerasx.data._feed import Feed
 from kerasx.tuning._progress import Progress
+from kerasx.tuning._project import Project
 from kerasx.tuning._shared_data import SharedData
 
 
@@ -33,16 +34,17 @@ class TrialCheckpoint(ModelCheckpoint):
     def __init__(
         self,
         progress: Progress,
-        states: Path,
+        states: AnyPath,
         subfolder: str,
         weights_file: Path,
         objective: keras_tuner.Objective,
         every_seconds: float | None,
         shared: SharedData,
-        limits: Limits,
+        project: Project,
     ) -> None:
-        super().__init__(escaped(states), monitor="", every_seconds=every_seconds)
-        self.outage_limit, self.upload_deadline = limits.outage, limits.deadline
+        super().__init__("unused", monitor="", every_seconds=every_seconds)  # See `place`.
+        self.outage_limit, self.upload_deadline = project.limits.outage, project.limits.deadline
+        self._project = project
         self.best_score, self._progress = progress.best, progress
         self.built_model: keras.Model | None = None
         self._states, self._subfolder = states, subfolder
@@ -60,16 +62,20 @@ class TrialCheckpoint(ModelCheckpoint):
         if state["best_score"] is not None and self._is_best(state["best_score"]):
             self.best_score = state["best_score"]
 
-    def place(self, checkpoint: ModelCheckpoint) -> str:
+    def place(self, checkpoint: ModelCheckpoint) -> Filepath:
+        storage = self._project.storage
         if checkpoint is self:
-            return escaped(self._states / f"fit{self._fits}")
+            folder = escaped(self._states / f"fit{self._fits}")
+            return Filepath(folder, _paths.options_of(self._states), storage)
         later_fit = f"-fit{self._fits}" if self._fits else ""
         filepath = Filepath(checkpoint.filepath, checkpoint.storage_options)
-        return filepath.within(self._subfolder + later_fit)
+        return Filepath(
+            filepath.within(self._subfolder + later_fit), checkpoint.storage_options, storage
+        )
 
     @property
     def is_first_start(self) -> bool:
-        return not (self._states / f"fit{self._fits}.begun").exists()
+        return not (self._states / f"fit{self._fits}.begun").is_file()
 
     def rewind(self, candidates: Iterable[Any]) -> None:
         """Data starts over in each execution."""
@@ -127,7 +133,10 @@ class TrialCheckpoint(ModelCheckpoint):
 
     def _ready(self) -> None:
         if self._fit.running:
-            (self._states / f"fit{self._fits}.begun").touch()
+            mark = self._states / f"fit{self._fits}.begun"
+            with self._project.storage.staging(mark) as staged:
+                staged.touch()
+                self._project.storage.put(staged, mark)
             self._fits, self._has_trained = self._fits + 1, False
 
     def _batch_begin(self) -> None:
@@ -135,8 +144,10 @@ class TrialCheckpoint(ModelCheckpoint):
             return
         self._has_trained = True
         # A parent's later fits began from where this one ended then.
-        stores = filter(Path.is_dir, self._states.glob("fit*"))
-        if outdated := [each for each in stores if not each.with_suffix(".begun").exists()]:
+        stores = (each for each in self._states.glob("fit*") if each.is_dir())
+        if outdated := [
+            each for each in stores if not (each.parent / f"{each.name}.begun").is_file()
+        ]:
             self._progress.drop_stores(outdated)
             self.best_score = None
 
@@ -152,10 +163,14 @@ class TrialCheckpoint(ModelCheckpoint):
 
     def _save_weights(self, model: keras.Model) -> None:
         """A model's own `save_weights` may write several files, or none."""
-        with tempfile.TemporaryDirectory(dir=self._states.parent) as staging:
+        self._weights_file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            "", _commit.TEMPORARY, self._weights_file.parent
+        ) as staging:
             model.save_weights(str(Path(staging, self._weights_file.name)))
             for staged in list(Path(staging).iterdir()):
-                _commit.commit(staged, self._weights_file.with_name(staged.name))
+                _commit.commit(staged, file := self._weights_file.with_name(staged.name))
+                self._project.work.send(file, may_be_edited=False)
 
     def _awaits_validation(self, logs: Logs) -> bool:
         """An epoch that `validation_freq` leaves without a score must not replace the best."""

@@ -15,7 +15,7 @@ from keras_tuner.oracles import BayesianOptimizationOracle, GridSearchOracle, Hy
 from keras_tuner.src.distribute import utils as cluster
 from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 
-from kerasx.checkpoints._storage import _codec, _commit, _seam
+from kerasx.checkpoints._storage import _codec
 
 PARENT = "tuner/trial_id"
 
@@ -54,11 +54,9 @@ class Seams(keras_tuner.Tuner):
     def weights_file(self, trial_id: str) -> Path:
         return Path(self._get_checkpoint_fname(trial_id))
 
-    def _get_checkpoint_fname(self, trial_id: str) -> str:
-        """keras-tuner asks for this before each read of the file."""
-        name = super()._get_checkpoint_fname(trial_id)
-        _seam.fetch(Path(name))
-        return name
+    def write_json(self, path: Path, content: Any) -> None:
+        """Writes a record whole, or not at all."""
+        raise NotImplementedError
 
     def log_folder(self, log_dir: str, trial_id: str, execution: int) -> str:
         return self._get_tensorboard_dir(log_dir, trial_id, execution)
@@ -66,7 +64,7 @@ class Seams(keras_tuner.Tuner):
     def save(self) -> None:
         if not is_worker():
             self.oracle.save()
-        _write_json(Path(self._get_tuner_fname()), self.get_state())
+        self.write_json(Path(self._get_tuner_fname()), self.get_state())
 
     def reload(self) -> None:
         if not is_worker():
@@ -77,7 +75,7 @@ class Seams(keras_tuner.Tuner):
                     f"{self.project_dir} holds a search that this tuner can't go on with, such as "
                     "another kind of tuner's. Change `project_name`, or pass `overwrite=True`."
                 ) from error
-            _make_durable(self.oracle, self.tidy_up)
+            _make_durable(self.oracle, self.write_json, self.tidy_up)
         if (path := Path(self._get_tuner_fname())).exists():
             self.set_state(json.loads(path.read_bytes()))
 
@@ -86,7 +84,7 @@ class Seams(keras_tuner.Tuner):
         if not is_worker() and Path(self.oracle._get_oracle_fname()).exists():
             return self.reload()
         super()._populate_initial_space()
-        _make_durable(self.oracle, self.tidy_up)
+        _make_durable(self.oracle, self.write_json, self.tidy_up)
 
     def _run_and_update_trial(self, trial: Trial, *fit_args: Any, **fit_kwargs: Any) -> None:
         self.begin_trial()
@@ -120,16 +118,20 @@ def may_be_continued(oracle: keras_tuner.Oracle) -> set[str]:
     return needed
 
 
-def _make_durable(oracle: keras_tuner.Oracle, after_trial: Callable[[], None]) -> None:
+def _make_durable(
+    oracle: keras_tuner.Oracle,
+    write_json: Callable[[Path, Any], None],
+    after_trial: Callable[[], None],
+) -> None:
     """Makes `oracle.json` the one commit point: written whole, with all that the oracle knows."""
     end_trial = functools.partial(type(oracle).end_trial, oracle)
 
     def save() -> None:
         state = {**oracle.get_state(), "kerasx": _codec.encode(_unsaved_state(oracle), "oracle")}
-        _write_json(Path(oracle._get_oracle_fname()), state)
+        write_json(Path(oracle._get_oracle_fname()), state)
 
     def save_trial(trial: Trial) -> None:
-        _write_json(Path(oracle._get_trial_dir(trial.trial_id), "trial.json"), trial.get_state())
+        write_json(Path(oracle._get_trial_dir(trial.trial_id), "trial.json"), trial.get_state())
 
     def end_and_save(trial: Trial) -> None:
         if trial.trial_id in oracle._retry_queue:  # The trial's worker has outlived a chief.
@@ -176,8 +178,3 @@ def _load_oracle(oracle: keras_tuner.Oracle) -> None:
         for trial_id in sorted(values, key=in_grid_order):
             oracle._ordered_ids.insert(trial_id)
         oracle._populate_next = own.get("to_extend", list(oracle.start_order))
-
-
-def _write_json(path: Path, content: Any) -> None:
-    with _commit.committing(path) as staged:
-        staged.write_text(json.dumps(content), encoding="utf-8")

@@ -13,18 +13,16 @@ from typing import Any
 import keras
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
-from keras_tuner.errors import FatalValueError
 
 from kerasx._fit._callback import FitCallback
 from kerasx._messages import check_choice, check_positive, warn
 from kerasx._model import _generators
 from kerasx.callbacks import ModelCheckpoint
-from kerasx.checkpoints import CheckpointError
 from kerasx.checkpoints._state._stateful import Stateful, as_stateful
-from kerasx.checkpoints._storage._seam import Limits
-from kerasx.checkpoints._storage._urls import Options, to_local
+from kerasx.checkpoints._storage._disk import Limits
+from kerasx.checkpoints._storage._paths import AnyPath, Options, to_path
 from kerasx.data._feed import Feed
-from kerasx.tuning import _outputs, _tuner_compat
+from kerasx.tuning import _outputs, _progress, _tuner_compat
 from kerasx.tuning._progress import Progress
 from kerasx.tuning._project import Project
 from kerasx.tuning._shared_data import SharedData
@@ -71,21 +69,24 @@ class ResumableTuner(_tuner_compat.Seams):
     ) -> None:
         check_choice("carry_state", carry_state, (True, False))
         self.carry_state = carry_state
-        if directory := kwargs.get("directory"):
-            local = to_local("directory", os.fspath(directory), storage_options)
-            kwargs["directory"] = directory if local == os.fspath(directory) else local
-        folder = Path(kwargs.get("directory") or ".", kwargs.get("project_name") or _UNTITLED)
+        directory = kwargs.get("directory") or "."
+        parsed = to_path("directory", os.fspath(directory), storage_options)
         limits = Limits(
             check_positive("outage_limit", outage_limit),
             check_positive("upload_deadline", upload_deadline),
         )
-        self._project = project = Project(folder, limits)
+        self._project = project = Project(parsed, limits)
+        if project.is_remote or "://" in os.fspath(directory):
+            kwargs["directory"] = str(project.work.local)
+        folder = project.work.local / (kwargs.get("project_name") or _UNTITLED)
         if project.is_remote and _tuner_compat.is_distributed():
             raise ValueError(
                 "The workers of a distributed search share `directory`, so it must be a folder "
                 f"that they all have mounted. Received: directory={directory!r}"
             )
-        project.refresh()
+        if project.is_remote and kwargs.get("overwrite"):
+            project.empty(folder)
+        project.fetch_records(folder)
         if _tuner_compat.is_worker():
             # Only the chief overwrites, as a restarted worker must not wipe the others' trials.
             kwargs["overwrite"] = False
@@ -94,21 +95,18 @@ class ResumableTuner(_tuner_compat.Seams):
         self._first_states: list[tuple[Stateful, Any]] = []
         self._shared_data = SharedData([], Path())
         super().__init__(*args, **kwargs)
-        if project.is_remote and kwargs.get("overwrite"):
-            with project.claimed():
-                project.make_last()
 
     @functools.wraps(keras_tuner.Tuner.search)
     def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
         self._note_shared_state(fit_kwargs.get("callbacks") or [])
-        folder = Path(self.project_dir, f"kerasx-data-{self.tuner_id}").absolute()
+        folder = self._project.stored(self.project_dir) / f"kerasx-data-{self.tuner_id}"
         self._shared_data = SharedData([*fit_args, *fit_kwargs.values()], folder)
         if _tuner_compat.is_worker():
             return super().search(*fit_args, **fit_kwargs)
-        with Project(Path(self.project_dir), self._project.limits).claimed():
+        with self._project.claimed(self.project_dir):
             super().search(*fit_args, **fit_kwargs)
             for trial_id in self.oracle.end_order:
-                Progress.delete(self.get_trial_dir(trial_id))
+                Progress.delete(self._trial_folder(trial_id))
 
     def on_trial_end(self, trial: Trial) -> None:
         metrics, name = self.oracle.get_trial(trial.trial_id).metrics, self.oracle.objective.name
@@ -116,11 +114,18 @@ class ResumableTuner(_tuner_compat.Seams):
         if trial.status != TrialStatus.COMPLETED or not has_score:
             self._progress(trial.trial_id).fail()
         super().on_trial_end(trial)
-        self._project.make_last()
+
+    def get_trial_dir(self, trial_id: str) -> str:
+        """Returns the trial's local folder, with the files that it has in a bucket."""
+        self._project.fetch_trial(folder := super().get_trial_dir(trial_id), but=[_progress.FOLDER])
+        return folder
+
+    def write_json(self, path: Path, content: Any) -> None:
+        self._project.write_json(path, content)
 
     def tidy_up(self) -> None:
         for trial_id in set(self.oracle.end_order) - _tuner_compat.may_be_continued(self.oracle):
-            Progress.delete(self.get_trial_dir(trial_id))
+            Progress.delete(self._trial_folder(trial_id))
 
     def begin_trial(self) -> None:
         self._number = -1
@@ -135,16 +140,13 @@ class ResumableTuner(_tuner_compat.Seams):
                 callback.log_dir = self.log_folder(callback.log_dir, trial.trial_id, number)
 
     def run_execution(self, trial: Trial, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self._project.failing_the_search():
             progress = self._progress(trial.trial_id)
             if not progress.has_begun:
                 self._start_progress(trial, progress)
             if self._number >= len(progress.results):
                 return self._train(trial, progress, args, kwargs)
             return progress.result(self._number)
-        except CheckpointError as error:
-            # keras-tuner would take any other error for a failed trial.
-            raise FatalValueError(error) from error
 
     def build_model(self, hp: keras_tuner.HyperParameters) -> Any:
         if self._checkpoint:
@@ -162,7 +164,10 @@ class ResumableTuner(_tuner_compat.Seams):
         return model
 
     def _progress(self, trial_id: str) -> Progress:
-        return Progress.of(self.get_trial_dir(trial_id))
+        return Progress.of(self._trial_folder(trial_id))
+
+    def _trial_folder(self, trial_id: str) -> AnyPath:
+        return self._project.stored(super().get_trial_dir(trial_id))
 
     def _start_progress(self, trial: Trial, progress: Progress) -> None:
         parent_id = trial.hyperparameters.values.get(PARENT)
@@ -175,6 +180,7 @@ class ResumableTuner(_tuner_compat.Seams):
             )
         if parent and self.weights_file(parent_id).exists():
             shutil.copyfile(self.weights_file(parent_id), self.weights_file(trial.trial_id))
+        self._project.work.send_others()
         progress.begin(parent)
 
     def _train(
@@ -202,7 +208,7 @@ class ResumableTuner(_tuner_compat.Seams):
             self.oracle.objective,
             self.save_every_seconds,
             self._shared_data,
-            self._project.limits,
+            self._project,
         )
         execution = f"{self._subfolder} {progress.attempt}"
         self._shared_data.catch_up(execution)
@@ -214,6 +220,7 @@ class ResumableTuner(_tuner_compat.Seams):
             self._checkpoint = None
             checkpoint.leave_fits()
             _close_fits(callbacks)
+        self._project.work.send_others()
         self._shared_data.save(execution)
         progress.finish_execution(
             result, checkpoint.best_score, keeps_state=self.carry_state and "tuner/round" in values

@@ -119,7 +119,7 @@ def test_each_file_is_synced_before_it_gets_its_name(monkeypatch, large):
     monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), synced.add(os.fstat(file).st_ino)))
     monkeypatch.setattr(os, "replace", checked_replace)
     train(linear(), "run/m.keras", epochs=1)
-    assert committed == ["kerasx.json", "m.keras", "epoch-0001-step-00000005"]
+    assert committed == ["kerasx.json", "written.json", "m.keras", "epoch-0001-step-00000005"]
 
 
 def test_training_goes_on_during_a_write_whose_copy_it_can_not_reach(monkeypatch):
@@ -128,7 +128,7 @@ def test_training_goes_on_during_a_write_whose_copy_it_can_not_reach(monkeypatch
 
     def slow_write(*arguments):
         assert trained_on.wait(60)
-        write(*arguments)
+        return write(*arguments)
 
     monkeypatch.setattr(_format, "write_state", slow_write)
     train(linear(), after=[At(trained_on.set, batch=9)], epochs=2)

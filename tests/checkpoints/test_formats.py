@@ -1,13 +1,17 @@
 """Runs that earlier versions of kerasx saved."""
 
 import shutil
+from pathlib import Path
 
+import keras
 import pytest
 
 from kerasx import checkpoints
-from tests.fixtures import frozen
+from kerasx.callbacks import ModelCheckpoint
+from tests.cloud.runs import new_machine
+from tests.fixtures import frozen, phases
 from tests.fixtures.within_epoch import train
-from tests.support import BACKEND, ROOT
+from tests.support import BACKEND, ROOT, same_on_every_backend
 
 # These are the losses that kerasx 0.1.0 had when it was never stopped.
 LOSSES = {
@@ -30,8 +34,37 @@ def test_a_run_goes_on_within_its_epoch(version, data, capsys):
         assert history["learning_rate"] == [0.125, 0.125, 0.125, 0.0625]
 
 
-def test_a_copy_of_a_bucket_with_frozen_weights_goes_on():
-    shutil.copytree(ROOT / "tests/fixtures/format-3-frozen", "run")
-    model = frozen.train("run", epochs=3)
+def test_a_bucket_s_objects_with_frozen_weights_go_on(place):
+    place.copy_in(ROOT / "tests/fixtures/format-3-frozen", "run")
+    model = frozen.train(place("run"), epochs=3)
     assert model.history.history["loss"] == [1, 0.25, 0.0625]
     assert [each.sum() for each in model.get_weights()] == [16_384, 1024, 0.875]
+
+
+@pytest.mark.filterwarnings("ignore:This run has completed")
+@pytest.mark.parametrize("written_to", ["folder", "bucket"])
+def test_a_run_of_two_phases_goes_on_and_has_each_phase_s_file(place, command, written_to):
+    place.copy_in(ROOT / "tests/fixtures/format-3-phases" / written_to, "run")
+    expected = phases.train(keras.callbacks.ModelCheckpoint, "stock", Path)
+    command("verify", place("run"))
+    # Another backend begins the stopped epoch again, and so ends with other weights.
+    compared = slice(None if BACKEND == "torch" else 1)
+    for _ in range(2):
+        new_machine()
+        found = phases.train(
+            ModelCheckpoint, place("run"), lambda _: place.pull("run") / "best.keras"
+        )
+        assert found[compared] == expected[compared]
+        command("verify", place("run"))
+
+
+@same_on_every_backend
+def test_a_best_file_without_a_recipe_is_written_again_through_the_model(place, command):
+    place.copy_in(ROOT / "tests/fixtures/format-3-phases/folder", "run")
+    command("rewind", place("run"), "--epoch=3", "--phase=1")
+    place.remove("run/best.keras")
+    place.remove("run/best.keras.state/kept/epoch-0003-step-00000012/best.keras")
+    assert "best.keras is missing" in command("verify", place("run"), status=1)
+    expected = phases.train(keras.callbacks.ModelCheckpoint, "stock", Path)
+    found = phases.train(ModelCheckpoint, place("run"), lambda _: place.pull("run") / "best.keras")
+    assert found == expected

@@ -46,13 +46,13 @@ def test_damaged_files():
         path.write_bytes(data)
 
 
-@pytest.mark.parametrize("digit", "0247")
+@pytest.mark.parametrize("digit", "0357")
 @same_on_every_backend
 def test_an_altered_digit_of_the_version_is_damage(digit):
     train(whole := linear(), "whole")
     train(linear(), epochs=2)
     path = checkpoints.latest("run").path / "state.json"
-    path.write_text(path.read_text().replace('"format":3', f'"format":{digit}'))
+    path.write_text(path.read_text().replace('"format":4', f'"format":{digit}'))
     restart()
     with pytest.warns(KerasxWarning, match="Passing over a damaged checkpoint"):
         train(resumed := linear())

@@ -47,7 +47,7 @@ def test_a_later_save_writes_under_two_percent_also_after_a_restart(make):
 
 
 @pytest.mark.parametrize("name", ["kernel", "bias"])
-def test_an_assignment_to_a_frozen_variable_is_saved(name):
+def test_an_assignment_to_a_frozen_variable_is_saved(place, name):
     model, seen = mostly_frozen(), {}
     variable = getattr(model.layers[1], name)
 
@@ -58,8 +58,8 @@ def test_an_assignment_to_a_frozen_variable_is_saved(name):
         variable.assign(values)
 
     notes = [At(lambda n=n: seen.update({n: bits(model)}), epoch=n) for n in range(1, 7)]
-    run("run", None, *notes, At(nudge, batch=7), model=model, max_to_keep=9)
-    for each in checkpoints.list_checkpoints("run"):
+    run(place("run"), None, *notes, At(nudge, batch=7), model=model, max_to_keep=9)
+    for each in checkpoints.list_checkpoints(place("run")):
         checkpoints.restore(restored := mostly_frozen(), each)
         assert bits(restored) == seen.pop(each.epoch)
     assert not seen

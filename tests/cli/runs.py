@@ -3,6 +3,7 @@ from pathlib import Path
 import keras
 
 from kerasx.callbacks import ModelCheckpoint
+from tests.stores import stored
 from tests.support import VALIDATION, X, Y, linear, restart
 
 NOTE = "[bold]$x$ \x1b[31mé"
@@ -16,6 +17,6 @@ def fit(filepath="run/best.keras", *last, epochs=4, phases=1, saving=None, rate=
         model.compile(keras.optimizers.SGD(rate, momentum=0.9), "mse")
         options = {"save_best_only": True, "metadata": {"note": NOTE}, **(saving or {})}
         log = keras.callbacks.CSVLogger(Path(filepath).parent.name + ".csv", append=True)
-        listed = [ModelCheckpoint(filepath, **options), log, *last]
+        listed = [ModelCheckpoint(stored(filepath), **options), log, *last]
         model.fit(X, Y, 16, epochs, 0, listed, validation_data=VALIDATION, **arguments)
     return model

@@ -105,7 +105,7 @@ def test_curves_have_their_phases_restarts_best_and_sparse_validations(command):
     with pytest.raises(Crash):
         fit("$run$", At(batch=17), phases=2, validation_freq=[1, 4])
     history = fit("$run$", phases=2, validation_freq=[1, 4]).history.history
-    curves = Curves.of(one_run("$run$"))
+    curves = Curves.of(one_run(Path("$run$")))
     assert curves.logs["loss"][0] == list(range(1, 9))
     first = checkpoints.history("$run$", phase=1)
     assert curves.logs["val_loss"] == ([1, 4, 5, 8], first["val_loss"] + history["val_loss"])
@@ -128,7 +128,7 @@ def test_curves_have_their_phases_restarts_best_and_sparse_validations(command):
 @pytest.mark.parametrize("name", names_in(ROOT / "tests/fixtures", "format-*"))
 def test_every_format(name, command):
     shutil.copytree(ROOT / "tests/fixtures" / name, "runs")
-    path = "runs/tracked" if "within" in name else "runs"
+    path = "runs/tracked" if "within" in name else "runs/bucket" if "phases" in name else "runs"
     facts, latest = command("show", path, "--json"), checkpoints.latest(path)
     assert (facts["epoch"], facts["step"]) == (latest.epoch, latest.step)
     assert len(checkpoints.history(path)["loss"]) == latest.epoch
@@ -150,7 +150,7 @@ def test_a_wrong_path_gets_one_line(verb, command):
 def test_verify_names_each_damaged_file_and_the_others_get_past_them(command):
     fit(epochs=2)
     files = {path: content for path, content in files_under("run").items() if content}
-    assert len(files) == 6
+    assert len(files) == 7
     for path, content in files.items():
         middle = len(content) // 2
         for damaged in (content[:middle], content[:middle] + b"\x01\x02" + content[middle + 2 :]):

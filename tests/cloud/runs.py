@@ -9,7 +9,7 @@ from pathlib import Path
 import keras
 
 from kerasx.callbacks import ModelCheckpoint
-from kerasx.checkpoints._storage import _seam
+from kerasx.checkpoints._storage._remote import _scratch
 from tests.support import BACKEND, At, Scripted, X, Y, kill, linear, outcome, restart
 
 SCORES = [5, 3, 4, 2, 6, 7, 8, 9]
@@ -18,7 +18,7 @@ SCORES = [5, 3, 4, 2, 6, 7, 8, 9]
 def new_machine():
     """Makes the next `fit` the first of a process with an empty disk."""
     restart()
-    _seam.mirrors.clear()
+    _scratch._stamps.clear()
 
 
 def run(filepath, options, *others, model=None, epochs=6, library=ModelCheckpoint, **saving):
@@ -31,16 +31,22 @@ def run(filepath, options, *others, model=None, epochs=6, library=ModelCheckpoin
     return outcome(model)
 
 
-def stock(filepath, **arguments):
-    return run(filepath, None, library=keras.callbacks.ModelCheckpoint, **arguments)
+def stock(filepath, *others, **arguments):
+    return run(filepath, None, *others, library=keras.callbacks.ModelCheckpoint, **arguments)
 
 
-def on_own_machine(folder, filepath, options, number=None, batch=None, **saving):
+def on_own_machine(folder, filepath, options, number=None, batch=None, others=(), **saving):
     """It may send itself a signal. What it warns of goes to a file."""
     os.chdir(folder)
     tempfile.tempdir = str(folder)
     warnings.showwarning = lambda message, *_: Path("warning").write_text(str(message))
-    run(filepath, options, At(lambda: kill(number or signal.SIGKILL), batch=batch), **saving)
+    run(
+        filepath,
+        options,
+        *others,
+        At(lambda: kill(number or signal.SIGKILL), batch=batch),
+        **saving,
+    )
 
 
 def mostly_frozen(optimizer="adam"):

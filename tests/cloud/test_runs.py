@@ -4,19 +4,32 @@ import dataclasses
 import re
 import sys
 import threading
+import types
 from pathlib import Path
 
-import fsspec
 import keras
 import numpy as np
 import pytest
 
+import kerasx
 from kerasx import KerasxWarning, checkpoints
 from kerasx.callbacks import ModelCheckpoint
 from tests.cloud.runs import mostly_frozen, new_machine, run, size_of, stock
 from tests.cloud.servers import KEY, SECRET, free_port, options_for
 from tests.drop_in.scripts import files_in
-from tests.support import At, Crash, X, Y, bits, linear, outcome, same_on_every_backend, stop_at
+from tests.drop_in.test_data import Reshuffling
+from tests.support import (
+    At,
+    Crash,
+    Scripted,
+    X,
+    Y,
+    bits,
+    linear,
+    outcome,
+    same_on_every_backend,
+    stop_at,
+)
 from tests.tuning import searches
 
 
@@ -87,8 +100,8 @@ def test_a_restarted_script_finds_each_phase_s_file(minio, s3, bucket):
         for rate in (0.05, 0.01):
             model.compile(keras.optimizers.SGD(rate), "mse")
             run(filepath, options, *others, model=model, epochs=2, save_weights_only=True)
-            s3.get(filepath, "m.weights.h5") if options else None
-            model.load_weights("m.weights.h5")
+            s3.get(filepath, "got.weights.h5") if options else None
+            model.load_weights("got.weights.h5" if options else filepath)
             seen.append(bits(model))
         return seen
 
@@ -115,7 +128,8 @@ def test_a_pause_within_an_epoch_and_an_overwrite(minio, s3, bucket):
     run(url, minio.options, epochs=1, resume="overwrite")
     names = [name.partition("/")[2] for name in s3.find(bucket)]
     assert [name for name in names if "epoch-0001" not in name] == [
-        *("1.keras", "epoch.keras.state/kerasx.json", "epoch.keras.state/kerasx.lock")
+        *("1.keras", "epoch.keras.state/kerasx.json", "epoch.keras.state/kerasx.lock"),
+        "epoch.keras.state/written.json",
     ]
 
 
@@ -128,7 +142,7 @@ def test_a_damaged_object_leaves_a_state_to_fall_back_to(minio, s3, bucket, dama
     run(f"{bucket}/run", minio.options, model=mostly_frozen(), epochs=3, background=False)
     key = max(s3.glob(f"{bucket}/run/{damaged}"), key=s3.size)
     s3.pipe(key, s3.cat(key)[:-9] + b"123456789")
-    with pytest.warns(KerasxWarning, match=f"damaged checkpoint: {bucket}/run/epoch-0003"):
+    with pytest.warns(KerasxWarning, match=f"damaged checkpoint: s3://{key}"):
         new_machine()
         assert run(f"{bucket}/run", minio.options, model=mostly_frozen()) == expected
     new_machine()
@@ -153,37 +167,75 @@ def test_frozen_weights_are_uploaded_twice_and_a_copy_of_the_bucket_is_whole(rel
 
 
 @same_on_every_backend
-def test_readers_in_the_training_process_disturb_nothing(tmp_path):
-    url, is_over, epochs = f"memory://readers{tmp_path}", threading.Event(), []
-    run(f"{url}-other/m.keras", None, epochs=2)
+def test_readers_in_the_training_process_disturb_nothing(place):
+    url, other, is_over, epochs = place("run"), place("other"), threading.Event(), []
+    run(f"{other}/m.keras", None, epochs=2)
+
+    pause = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: checkpoints.latest(url))
 
     def poll():
         while not is_over.wait(0.002):
-            epochs.append(
-                (checkpoints.current_epoch(url), checkpoints.current_epoch(f"{url}-other"))
-            )
+            epochs.append((checkpoints.current_epoch(url), checkpoints.current_epoch(other)))
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         polling = pool.submit(poll)
         try:
-            run(f"{url}/{{epoch}}.weights.h5", None, epochs=20, save_weights_only=True)
+            run(f"{url}/{{epoch}}.weights.h5", None, pause, epochs=20, save_weights_only=True)
         finally:
             is_over.set()
     polling.result()
-    assert len(fsspec.filesystem("memory").glob(f"{url}/*.h5")) == 20
+    assert len(files_in(place.pull("run"))) == 20
     assert len(set(epochs)) > 2 and {other for _, other in epochs} == {2}
 
 
 @same_on_every_backend
-def test_a_subclass_can_read_the_best_file_on_a_new_machine(tmp_path):
+def test_a_subclass_can_read_the_best_file_on_a_new_machine(place):
     class LoadsBest(ModelCheckpoint):
         def on_train_end(self, logs=None):
-            self.model.load_weights(self._get_file_path(0, None, {}))
+            self.model.load_weights(path := self._get_file_path(0, None, {}))
+            Path(path).with_suffix(".txt").write_text("loaded")
 
-    url = f"memory://subclass{tmp_path}/best.keras"
+    url = place("run/best.keras")
     run(url, None, model=(best := linear()), epochs=4, save_best_only=True)
     new_machine()
     assert run(url, None, library=LoadsBest, save_best_only=True)[0] == bits(best)
+    assert place.read("run/best.txt") == b"loaded"
+
+
+@same_on_every_backend
+def test_a_long_log_and_best_weights_are_read_after_fit_and_in_the_next_phase(place, command):
+    def script(library, where, log):
+        model, results = mostly_frozen(), []
+        for phase in range(2):
+            model.compile(keras.optimizers.SGD(1e-3), "mse")
+            callbacks = [
+                Scripted([n * "text " for n in range(400, 404)], "note"),
+                library(f"{where}/best.keras", "loss", save_best_only=True),
+                keras.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True),
+                keras.callbacks.CSVLogger(log, append=bool(phase)),
+            ]
+            model.fit(X, Y, 20, 4, 0, callbacks)
+            results.append(outcome(model))
+            if library is ModelCheckpoint:
+                assert checkpoints.history(where) == model.history.history
+                assert checkpoints.best(where).logs["loss"] == min(model.history.history["loss"])
+        return results, Path(log).read_text()
+
+    expected = script(keras.callbacks.ModelCheckpoint, "stock", "stock.csv")
+    assert script(ModelCheckpoint, place("run"), "run.csv") == expected
+    new_machine()
+    command("verify", place("run"))
+    Path("run.csv").unlink()
+    with pytest.warns(KerasxWarning, match="nothing is trained"):
+        assert script(ModelCheckpoint, place("run"), "run.csv") == expected
+
+
+@same_on_every_backend
+def test_any_driver_of_fsspec_s_will_do(tmp_path):
+    url = f"memory://bucket{tmp_path}/m.keras"
+    run(url, None, epochs=3)
+    new_machine()
+    assert run(url, None) == stock("m.keras")
 
 
 @same_on_every_backend
@@ -216,29 +268,46 @@ def test_a_local_and_a_remote_checkpoint_do_not_share_a_fit():
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("kind", ["RandomSearch", "Hyperband"])
 @same_on_every_backend
-def test_a_search_goes_on_on_a_new_machine(minio, s3, bucket, kind):
+def test_a_search_goes_on_on_a_new_machine(place, kind):
     def interrupt():
         raise KeyboardInterrupt
 
-    def tuner_in(folder, **arguments):
-        given = {"storage_options": minio.options} if "://" in folder else {}
-        return searches.tuner_in(folder, kind, **given, **arguments)
-
     def search(folder, name, at=()):
-        tuner, tally = tuner_in(folder), searches.Tally(name, at, interrupt)
-        tuner.search(X, Y, epochs=2, validation_data=(X, Y), callbacks=[tally], verbose=0)
+        tuner, tally = searches.tuner_in(folder, kind), searches.Tally(name, at, interrupt)
+        own = ModelCheckpoint(f"{folder}/own/best.keras", save_best_only=True)
+        tuner.search(X, Y, epochs=2, validation_data=(X, Y), callbacks=[tally, own], verbose=0)
         return searches.result_of(tuner)
 
-    expected = search("whole", "whole")
+    expected, url = search("whole", "whole"), place("tuning")
     stops = (2, searches.epochs_begun("whole") // 2 + 3)
     for _ in stops:
         with pytest.raises(KeyboardInterrupt):
-            search(f"{bucket}/tuning", "parts", stops)
+            search(url, "parts", stops)
         new_machine()
-    assert search(f"{bucket}/tuning", "parts") == expected
+    assert search(url, "parts") == expected
     assert searches.epochs_begun("parts") == searches.epochs_begun("whole") + 2
-    assert not [name for name in s3.find(bucket) if "/resume/" in name]
+    assert not [name for name in place.names("tuning") if "/resume/" in name]
     new_machine()
-    assert searches.result_of(tuner_in(f"{bucket}/tuning")) == expected
-    tuner_in(f"{bucket}/tuning", overwrite=True)
-    assert not [name for name in s3.find(bucket) if "trial_" in name]
+    assert searches.result_of(searches.tuner_in(url, kind)) == expected
+    searches.tuner_in(url, kind, overwrite=True)
+    assert not [name for name in place.names("tuning/p[{0}]") if "trial_" in name]
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+@same_on_every_backend
+def test_a_promoted_trial_carries_its_state_and_a_tuner_s_own_files_are_kept(place):
+    class Noting(kerasx.tuning.Hyperband):
+        def run_trial(self, trial, *arguments, **keywords):
+            result = super().run_trial(trial, *arguments, **keywords)
+            Path(self.get_trial_dir(trial.trial_id), "note.txt").write_text(trial.trial_id)
+            return result
+
+    def tuner_in(folder):
+        library = types.SimpleNamespace(Hyperband=Noting)
+        return searches.tuner_in(folder, "Hyperband", library=library, carry_state=True)
+
+    for folder in ("whole", place("tuning")):
+        tuner_in(folder).search(Reshuffling(), validation_data=(X, Y), verbose=0)
+    new_machine()
+    assert searches.result_of(tuner_in(place("tuning"))) == searches.result_of(tuner_in("whole"))
+    assert Path(tuner_in(place("tuning")).get_trial_dir("0001"), "note.txt").read_text() == "0001"

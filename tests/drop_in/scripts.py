@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import kerasx
+from tests.stores import FOREIGN, pulled, stored
 from tests.support import Crash, bits, crash, kill, restart
 
 
@@ -39,7 +40,16 @@ class Setup:
         """kerasx's also saves its state after every batch, so that it can resume at any."""
         is_ours = self.library is kerasx.callbacks.ModelCheckpoint
         often = {"every_seconds": 1e-9, "background": False} if is_ours else {}
-        return self.library(str(self.folder / name), **{**arguments, **often})
+        filepath = (stored if is_ours else str)(self.folder / name)
+        return self.library(filepath, **{**arguments, **often})
+
+    def local(self):
+        """The folder, with the Keras files that are in the run's place by now."""
+        return (
+            pulled(self.folder)
+            if self.library is not keras.callbacks.ModelCheckpoint
+            else self.folder
+        )
 
     def csv(self, name="log.csv", **arguments):
         return keras.callbacks.CSVLogger(self.folder / name, **arguments)
@@ -52,7 +62,9 @@ def result_of(model):
 
 def files_in(folder):
     """The arrays of each Keras file, and the text of each log."""
-    found = {path.name: path.read_text() for path in folder.glob("*.csv")}
+    found = {
+        path.name: path.read_text() for path in folder.glob("*.csv") if path.name not in FOREIGN
+    }
     for path in (*folder.glob("*.keras"), *folder.glob("*.h5")):
         is_zip = path.suffix == ".keras"
         source = io.BytesIO(zipfile.ZipFile(path).read("model.weights.h5")) if is_zip else path
@@ -78,7 +90,7 @@ def run(
     keras.utils.set_random_seed(0)
     setup = Setup(Path(folder), library, Interrupter(batch, action))
     setup.folder.mkdir(exist_ok=True)
-    return (script(setup), files_in(setup.folder)), setup.interrupter.seen()
+    return (script(setup), files_in(setup.local())), setup.interrupter.seen()
 
 
 def run_and_store(script, folder, batch=None):

@@ -1,6 +1,7 @@
 """Scripts that call `fit` several times on one `filepath`, against stock Keras never stopped."""
 
 import contextlib
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,9 +12,13 @@ from kerasx.callbacks import ModelCheckpoint, TensorBoard
 from tests.drop_in.scripts import assert_drop_in, files_in, result_of, run
 from tests.drop_in.test_data import Reshuffling, generate, tf_rows
 from tests.events import everything
-from tests.support import VALIDATION, At, Crash, X, Y, bits, linear, names_in, same_on_every_backend
+from tests.stores import stored
+from tests.support import VALIDATION, At, Crash, X, Y, bits, linear, same_on_every_backend
 
-pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Skipping variable")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Skipping variable"),
+    pytest.mark.usefixtures("place"),
+]
 
 DATA = {
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 8},
@@ -39,7 +44,7 @@ def transfer_learning(kind, counts_on, is_one_callback):
             model.fit(
                 **data, **arguments, validation_data=VALIDATION, callbacks=callbacks, verbose=0
             )
-            results.append((result_of(model), files_in(setup.folder), save.best))
+            results.append((result_of(model), files_in(setup.local()), save.best))
 
         fit(0.05, epochs=2)
         base.trainable = True
@@ -88,7 +93,7 @@ def folds(setup, which=range(3)):
             callbacks=[save, stop, setup.interrupter],
             verbose=0,
         )
-        model.load_weights(setup.folder / "best.weights.h5")
+        model.load_weights(setup.local() / "best.weights.h5")
         results.append(result_of(model))
     return results
 
@@ -109,7 +114,7 @@ def test_new_models_on_the_same_data_are_each_trained():
         for seed, epochs in [(0, 2), (1, 2), (2, 1)]:
             callbacks = [save, setup.interrupter]
             (model := linear(seed)).fit(X, Y, 8, epochs=epochs, callbacks=callbacks, verbose=0)
-            results.append((result_of(model), files_in(setup.folder)))
+            results.append((result_of(model), files_in(setup.local())))
         return results
 
     assert_drop_in(ensemble, 14, 9)
@@ -146,20 +151,20 @@ def test_a_fit_that_the_run_is_past_returns_its_own_history(capsys):
 
 
 @same_on_every_backend
-def test_a_restarted_script_sees_the_run_as_each_phase_left_it():
+def test_a_restarted_script_sees_the_run_as_each_phase_left_it(place):
     def script(setup):
-        seen = []
+        seen, where = [], stored(setup.folder)
         for seed in range(3):
-            callbacks = [ModelCheckpoint(setup.folder, "loss"), setup.interrupter]
+            callbacks = [ModelCheckpoint(where, "loss"), setup.interrupter]
             (model := linear(seed)).fit(X, Y, 8, epochs=2, callbacks=callbacks, verbose=0)
-            best = checkpoints.restore(model, checkpoints.best(setup.folder))
-            seen.append((best.path.name, checkpoints.latest(setup.folder).logs, bits(model)))
+            best = checkpoints.restore(model, checkpoints.best(where))
+            seen.append((Path(best.path).name, checkpoints.latest(where).logs, bits(model)))
         return seen
 
     with pytest.raises(Crash):
         run(script, "parts", batch=28)
     assert run(script, "parts")[0] == run(script, "whole")[0]
-    assert "phase-02-epoch-0002-step-00000010" in names_in("parts")
+    assert "phase-02-epoch-0002-step-00000010/state.json" in place.names("parts")
 
 
 def test_later_fits_of_one_phase_get_the_data_as_in_keras():
@@ -188,7 +193,7 @@ def test_more_epochs_for_a_phase_that_is_over_are_named():
     run(script(1), "run")
     with pytest.warns(KerasxWarning, match="Phase 1 ended after epoch 1.*`epochs=2` has no effect"):
         run(script(2), "run")
-    assert checkpoints.current_epoch("run") == 2
+    assert checkpoints.current_epoch(stored("run")) == 2
 
 
 @same_on_every_backend

@@ -10,7 +10,7 @@ from kerasx.tuning._tuner_compat import Seams
 
 def test_the_overridden_methods_exist_with_these_arguments():
     overridden = [name for name in vars(Seams) if name.startswith("_") and name[1] != "_"]
-    assert len(overridden) == 7
+    assert len(overridden) == 6
     for name in overridden:
         theirs, ours = (inspect.signature(getattr(c, name)) for c in (keras_tuner.Tuner, Seams))
         assert list(theirs.parameters) == list(ours.parameters)

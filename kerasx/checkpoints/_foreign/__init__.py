@@ -1,6 +1,5 @@
 """Finds checkpoints that kerasx didn't write: the files of Keras 3, and those of TensorFlow 2."""
 
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,8 @@ from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import Filepath
 from kerasx.checkpoints._foreign import _keras_files, _numbering
 from kerasx.checkpoints._foreign._tf2 import files as tf2_files
+from kerasx.checkpoints._storage import _paths
+from kerasx.checkpoints._storage._paths import AnyPath
 
 
 def at(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
@@ -26,13 +27,13 @@ def at(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
     return [each for each in tf2_files.in_folder(filepath.root) if each.epoch] if is_run else []
 
 
-def in_folder(folder: Path) -> list[Checkpoint]:
+def in_folder(folder: AnyPath) -> list[Checkpoint]:
     """All that a folder has of Keras, or else of TensorFlow 2, oldest first."""
     found = _keras_files.numbered_in(folder)
     return found if found and found[-1].epoch else tf2_files.in_folder(folder) or found
 
 
-def _run_in(folder: Path, template: str | None = None) -> list[Checkpoint]:
+def _run_in(folder: AnyPath, template: str | None = None) -> list[Checkpoint]:
     """The Keras files of a folder, if they are one run's. A warning names them otherwise.
 
     Keras 3 refuses Keras 2's suffixes, so a script's `template` has changed since it wrote them.
@@ -67,17 +68,17 @@ def _run_in(folder: Path, template: str | None = None) -> list[Checkpoint]:
     return []
 
 
-def _has_old_suffix(path: Path) -> bool:
+def _has_old_suffix(path: AnyPath) -> bool:
     return not path.name.endswith((".keras", ".weights.h5"))
 
 
-def _listed(paths: list[Path], most: int = 5) -> str:
+def _listed(paths: list[AnyPath], most: int = 5) -> str:
     return ", ".join(map(str, paths[:most])) + f" and {len(paths) - most} more" * (
         len(paths) > most
     )
 
 
-def is_keras_file(path: Path) -> bool:
+def is_keras_file(path: AnyPath) -> bool:
     return path.name.endswith(_keras_files.SUFFIXES) and not tf2_files.prefix_of(path)
 
 
@@ -100,17 +101,17 @@ def newest_whole(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     return None
 
 
-def to_origin(folder: Path, checkpoint: Checkpoint | None) -> dict[str, Any]:
+def to_origin(folder: AnyPath, checkpoint: Checkpoint | None) -> dict[str, Any]:
     """Notes, for the store in `folder`, which file its run was taken over from."""
     if checkpoint is None:
         return {"taken_over": None}
-    file = Path(os.path.relpath(checkpoint.path, folder)).as_posix()
+    file = _paths.relative(checkpoint.path, folder)
     return {"taken_over": {"file": file, "epoch": checkpoint.epoch, "step": checkpoint.step}}
 
 
-def from_origin(folder: Path, origin: dict[str, Any] | None) -> Checkpoint | None:
+def from_origin(folder: AnyPath, origin: dict[str, Any] | None) -> Checkpoint | None:
     if not origin or not (source := origin["taken_over"]):
         return None
     return Checkpoint(
-        source["epoch"], source.get("step"), {}, Path(os.path.normpath(folder / source["file"]))
+        source["epoch"], source.get("step"), {}, _paths.normal(folder / source["file"])
     )

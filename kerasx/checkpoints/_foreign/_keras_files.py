@@ -12,7 +12,8 @@ import h5py
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._filepath import KERAS_SUFFIXES, Filepath
 from kerasx.checkpoints._foreign import _numbering
-from kerasx.checkpoints._storage import _seam
+from kerasx.checkpoints._storage import _paths
+from kerasx.checkpoints._storage._paths import AnyPath
 
 SUFFIXES = (*KERAS_SUFFIXES, ".hdf5")  # Keras 3 reads `.hdf5`, but only Keras 2 writes it.
 
@@ -31,11 +32,11 @@ def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint
             with contextlib.suppress(ValueError):
                 logs[name] = float(text)
         checkpoint = Checkpoint(max(epoch - unfinished, 0), None, logs, path)
-        found.append(((epoch, batch, path.stat().st_mtime), checkpoint))
+        found.append(((epoch, batch, _paths.time_of(path)), checkpoint))
     return [checkpoint for _, checkpoint in sorted(found, key=lambda pair: pair[0])]
 
 
-def numbered_in(folder: Path) -> list[Checkpoint]:
+def numbered_in(folder: AnyPath) -> list[Checkpoint]:
     """A folder's Keras files that have a number in their names, oldest first.
 
     The epoch is 0 where the number may be something else.
@@ -49,7 +50,7 @@ def numbered_in(folder: Path) -> list[Checkpoint]:
     return sorted(found, key=lambda each: each.epoch)
 
 
-def describe(path: Path) -> Checkpoint:
+def describe(path: AnyPath) -> Checkpoint:
     """Describes one Keras file. The epoch is 0 unless its name and similar names leave no doubt."""
     family = next((each for each in _families(path.parent) if path in each), {path: stem(path)})
     try:
@@ -59,16 +60,16 @@ def describe(path: Path) -> Checkpoint:
     return Checkpoint(epochs[list(family).index(path)] if epochs else 0, None, {}, path)
 
 
-def stem(path: Path) -> str:
+def stem(path: AnyPath) -> str:
     return re.sub(r"\.(weights\.h5|h5|hdf5|keras)$", "", path.name)
 
 
-def _families(folder: Path) -> list[dict[Path, str]]:
+def _families(folder: AnyPath) -> list[dict[AnyPath, str]]:
     paths = (path for path in folder.glob("*") if path.name.endswith(SUFFIXES))
     return _numbering.families((path, stem(path)) for path in paths if path.is_file())
 
 
-def is_whole(path: Path) -> bool:
+def is_whole(path: AnyPath) -> bool:
     try:
         with open_weights(path):
             return True
@@ -77,11 +78,10 @@ def is_whole(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def open_weights(path: Path) -> Iterator[h5py.File]:
-    _seam.fetch(path)
-    source: Path | io.BytesIO = path
-    if path.name.endswith(".keras") and not h5py.is_hdf5(path):
-        with zipfile.ZipFile(path) as archive:
+def open_weights(path: AnyPath) -> Iterator[h5py.File]:
+    source: Path | io.BytesIO = _paths.fetch(path)
+    if path.name.endswith(".keras") and not h5py.is_hdf5(source):
+        with zipfile.ZipFile(source) as archive:
             source = io.BytesIO(archive.read("model.weights.h5"))
     with h5py.File(source, "r") as file:
         yield file

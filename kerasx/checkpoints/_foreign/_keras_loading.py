@@ -13,9 +13,11 @@ from kerasx._model import _optimizers, _places
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._foreign import _names
 from kerasx.checkpoints._foreign._keras_files import open_weights
+from kerasx.checkpoints._storage import _paths
+from kerasx.checkpoints._storage._paths import AnyPath
 
 
-def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
+def load(model: keras.Model, path: AnyPath, with_optimizer: bool = True) -> bool:
     """Loads all of a built model's weights, or none. Returns whether the optimizer came along."""
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and with_optimizer and not optimizer.built:
@@ -40,7 +42,7 @@ def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
     return has_optimizer
 
 
-def load_fitting(model: keras.Model, path: Path) -> list[str]:
+def load_fitting(model: keras.Model, path: AnyPath) -> list[str]:
     """Loads the layers that fit, and returns Keras's warnings about what it has left out."""
     optimizers = _places.optimizer_places(_places.layer_places(model)).values()
     slots = [variable for each in optimizers for variable in each.variables]
@@ -52,14 +54,16 @@ def load_fitting(model: keras.Model, path: Path) -> list[str]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         by_name = is_legacy and not path.name.endswith((".keras", ".weights.h5"))
-        model.load_weights(path, skip_mismatch=True, **({"by_name": True} if by_name else {}))
+        model.load_weights(
+            _paths.fetch(path), skip_mismatch=True, **({"by_name": True} if by_name else {})
+        )
     _assign([*slots, *adapters], before)
     messages = (" ".join(str(n.message).split()) for n in caught if n.category is UserWarning)
     skipped = [each for each in messages if not each.startswith("Skipping variable loading")]
     return skipped + [f"{each.path} is not in the checkpoint" for each in adapters]
 
 
-def _load_weights(model: keras.Model, path: Path) -> bool:
+def _load_weights(model: keras.Model, path: AnyPath) -> bool:
     """Loads the weights, and returns whether the file has Keras 2's layout."""
     with open_weights(path) as file:
         group = file if "layer_names" in file.attrs else file.get("model_weights", file)
@@ -67,11 +71,11 @@ def _load_weights(model: keras.Model, path: Path) -> bool:
         by_name = is_legacy and _needs_names(model, group)
     arguments = {"by_name": True} if by_name else {}
     if not (is_legacy and path.name.endswith((".keras", ".weights.h5"))):
-        model.load_weights(path, **arguments)
+        model.load_weights(_paths.fetch(path), **arguments)
         return is_legacy
     # Keras 3 goes by the suffix, but Keras 2 wrote its layout under any name.
     with tempfile.TemporaryDirectory() as folder:
-        (link := Path(folder, "legacy.h5")).symlink_to(path.absolute())
+        (link := Path(folder, "legacy.h5")).symlink_to(_paths.fetch(path).absolute())
         model.load_weights(link, **arguments)
     return True
 
@@ -96,7 +100,7 @@ def _needs_names(model: keras.Model, group: h5py.Group) -> bool:
     return bool(moved)
 
 
-def _load_legacy_optimizer(optimizer: keras.Optimizer, path: Path) -> bool:
+def _load_legacy_optimizer(optimizer: keras.Optimizer, path: AnyPath) -> bool:
     with open_weights(path) as file:
         group = file.get("optimizer_weights")
         values = [group[name][()] for name in group.attrs["weight_names"]] if group else []

@@ -1,15 +1,14 @@
 """Loads a checkpoint of Keras 3 or of TensorFlow 2, whichever it is."""
 
-from pathlib import Path
-
 import keras
 
 from kerasx.checkpoints._checkpoint import Checkpoint
 from kerasx.checkpoints._foreign import _keras_loading, is_keras_file
 from kerasx.checkpoints._foreign._tf2 import loading as tf2_loading
+from kerasx.checkpoints._storage._paths import AnyPath
 
 
-def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
+def load(model: keras.Model, path: AnyPath, with_optimizer: bool = True) -> bool:
     """Loads all of a built model's weights, or none. Returns whether the optimizer came along."""
     if is_keras_file(path):
         return _keras_loading.load(model, path, with_optimizer)
@@ -17,7 +16,7 @@ def load(model: keras.Model, path: Path, with_optimizer: bool = True) -> bool:
     return tf2_loading.load(model, path, has_optimizer).has_optimizer
 
 
-def load_fitting(model: keras.Model, path: Path) -> list[str]:
+def load_fitting(model: keras.Model, path: AnyPath) -> list[str]:
     """Loads the layers that fit, and says what is left out."""
     if is_keras_file(path):
         return _keras_loading.load_fitting(model, path)

@@ -4,9 +4,9 @@ import collections
 import itertools
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from kerasx.checkpoints._checkpoint import CheckpointError
+from kerasx.checkpoints._storage._paths import AnyPath
 
 # A date with its time is one number, and so is a score. In `05.0.31`, the score is the `0.31`.
 _NUMBER = re.compile(
@@ -31,9 +31,9 @@ def family(name: str) -> tuple[str, ...]:
     return tuple(_NUMBER.split(name)[::2])
 
 
-def families(named: Iterable[tuple[Path, str]]) -> list[dict[Path, str]]:
+def families(named: Iterable[tuple[AnyPath, str]]) -> list[dict[AnyPath, str]]:
     """Groups files whose names differ only in their numbers, and sorts each group by them."""
-    found: dict[object, dict[Path, str]] = collections.defaultdict(dict)
+    found: dict[object, dict[AnyPath, str]] = collections.defaultdict(dict)
     for path, name in sorted(named, key=lambda each: (_numbers(each[1]), each[0].name)):
         found[family(name), path.name.removeprefix(name)][path] = name
     return list(found.values())

@@ -9,6 +9,7 @@ from kerasx.checkpoints import _foreign
 from kerasx.checkpoints._checkpoint import Checkpoint
 from kerasx.checkpoints._destination import Destination, infer_mode
 from kerasx.checkpoints._foreign import _keras_files, _loading
+from kerasx.checkpoints._storage import _paths
 
 NOT_IN_KERAS_FILES = ["random generators", "data order", "history", "callbacks' state"]
 
@@ -42,8 +43,6 @@ class Takeover:
                 for each in scored:
                     if destination.is_better(each.logs[record.monitor]):
                         record.best = each.logs[record.monitor]
-                        record.best_file = each.path.relative_to(
-                            destination.filepath.root
-                        ).as_posix()
+                        record.best_file = _paths.relative(each.path, destination.filepath.root)
             elif f"the best {record.monitor}" not in self.missing:
                 self.missing.append(f"the best {record.monitor}")

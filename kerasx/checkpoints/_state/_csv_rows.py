@@ -5,6 +5,7 @@ import csv
 import itertools
 import operator
 import os
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,11 @@ class CSVRows(Attributes):
         while rows and not (rows[-1].endswith(b"\n") and _epoch_of(rows[-1], separator) < epoch):
             rows.pop()
         self._write(b"".join([header, *rows]), [key.decode() for key in keys])
+
+    def drop_rows(self, checksums: Collection[int]) -> None:
+        """Forgets these rows of the file as it was found, which a rewind has set aside."""
+        rows = self._found.splitlines(keepends=True)
+        self._found = b"".join(row for row in rows if zlib.crc32(row) not in checksums)
 
     def state_dict(self) -> dict[str, Any]:
         model, own = self._owner.model, super().state_dict()

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 
 from kerasx.checkpoints._filepath import Filepath
+from kerasx.checkpoints._storage._disk import DISK
 from kerasx.checkpoints._storage._format import ShardedArray
-from kerasx.checkpoints._storage._seam import LOCAL
 
 
 def is_sharded(value: Any) -> bool:
@@ -24,7 +24,7 @@ def check(model: keras.Model, filepaths: list[Filepath]) -> None:
     for filepath in filepaths if is_split else ():
         if all(v.value.is_fully_addressable for v in model.variables if is_sharded(v)):
             continue
-        if filepath.storage is not LOCAL:
+        if filepath.storage is not DISK:
             raise ValueError(
                 "`filepath` must be a folder that all hosts have mounted, as each writes its own "
                 f"shards there. Received: filepath={filepath.text!r}"

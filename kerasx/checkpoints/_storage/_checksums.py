@@ -2,12 +2,15 @@
 
 import concurrent.futures
 import os
+import sys
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import xxhash
+
+from kerasx.checkpoints._storage import _paths
 
 # `Checksums` has a file's size, its block size, and the blocks' checksums under their kind.
 Checksums = dict[str, Any]
@@ -22,18 +25,26 @@ def of(path: Path) -> Checksums:
     return {"bytes": size, "block": _BLOCK, "xxh3": sums}
 
 
-def first_fault(files: Mapping[Path, Checksums]) -> str | None:
+def of_part(path: Path, start: int = 0, size: int = sys.maxsize) -> str:
+    """One XXH3, by default of the whole file."""
+    return str(_of_block(path, "xxh3", start, size))
+
+
+def first_fault(files: Mapping[Any, Checksums]) -> str | None:
+    """Tests files, of which those in a bucket are downloaded."""
+    if missing := [path for path in files if not path.is_file()]:
+        return f"{missing[0]} is missing"
     blocks = []
-    for path, expected in files.items():
-        if not path.is_file():
-            return f"{path} is missing"
-        if (size := path.stat().st_size) != expected["bytes"]:
+    for (path, expected), local in zip(files.items(), _paths.fetch_all(list(files)), strict=True):
+        if (size := local.stat().st_size) != expected["bytes"]:
             return f"{path} has {size} bytes, not {expected['bytes']}"
         kind, block = "xxh3" if "xxh3" in expected else "crc32", expected["block"]
-        blocks += [((path, kind, n * block, block), each) for n, each in enumerate(expected[kind])]
+        blocks += [
+            (path, each, local, kind, n * block, block) for n, each in enumerate(expected[kind])
+        ]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        sums = pool.map(lambda each: _of_block(*each[0]), blocks)
-        wrong = [where[0] for (where, one), other in zip(blocks, sums, strict=True) if one != other]
+        sums = pool.map(lambda each: _of_block(*each[2:]), blocks)
+        wrong = [each[0] for each, found in zip(blocks, sums, strict=True) if each[1] != found]
     return f"{wrong[0]} doesn't match its checksum" if wrong else None
 
 

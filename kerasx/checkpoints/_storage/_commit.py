@@ -21,7 +21,7 @@ def staging(target: Path, workspace: Path | None = None) -> Iterator[Path]:
     try:
         yield staged
     except BaseException:
-        _delete(staged)
+        delete(staged)
         raise
 
 
@@ -76,12 +76,12 @@ def link(source: str | Path, target: str | Path) -> None:
 
 def remove(folder: Path, workspace: Path | None = None) -> None:
     """Takes a folder away at once, so that a kill can't leave half of it under its name."""
-    _delete(folder.replace(_temporary(workspace or folder.parent)))
+    delete(folder.replace(_temporary(workspace or folder.parent)))
 
 
 def clear_leftovers(folder: Path) -> None:
     for path in folder.glob(f"{TEMPORARY}*"):
-        _delete(path)
+        delete(path)
 
 
 def _ending(path: Path) -> str:
@@ -92,7 +92,7 @@ def _temporary(folder: Path, suffix: str = "") -> Path:
     return folder / f"{TEMPORARY}{uuid.uuid4().hex}{suffix}"
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:

@@ -13,15 +13,18 @@ import xxhash
 
 from kerasx._fit._clock import Clock
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
-from kerasx.checkpoints._storage import _array_files, _checksums, _codec, _commit, _pieces, _seam
+from kerasx.checkpoints._storage import _array_files, _checksums, _codec, _commit, _paths, _pieces
 from kerasx.checkpoints._storage._codec import Arrays
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._record import Record
 
-FORMAT = 3
+FORMAT = 4
 SHARDED = "sharded"
 DOCUMENT = "state.json"
+ARRAYS = "arrays.safetensors"
 
-_ARRAYS = "arrays.safetensors"
 _ONLY_ARRAY = "values"
+_AnyPieces = _pieces.Pieces | _pieces.PooledPieces
 
 
 class DamagedError(CheckpointError):
@@ -50,11 +53,11 @@ class ShardedArray:
 class State:
     """A committed state, with its JSON read and checked."""
 
-    path: Path
+    path: AnyPath
     content: dict[str, Any]
 
     @classmethod
-    def open(cls, path: Path) -> "State":
+    def open(cls, path: AnyPath) -> "State":
         return cls(path, read_document(path / DOCUMENT))
 
     @property
@@ -65,85 +68,89 @@ class State:
     def phase(self) -> int:
         return self.content.get("phase", 0)
 
-    def records(self, with_files: bool = False) -> dict[str, dict[str, Any]]:
-        """What each store of the `fit` remembers, by its relative path. This one's is "."."""
-        records = self.content["series"]
-        if not with_files:
-            return {path: _codec.decode({**each, "files": []}) for path, each in records.items()}
-        if all(isinstance(each["files"], list) for each in records.values()):
-            return _codec.decode(records)
-        self.verify()  # A long list of files is among the arrays.
-        return _codec.decode(records, self.read_arrays())
+    def records(self, with_files: bool = False) -> dict[AnyPath, Record]:
+        """What each store of the `fit` remembers, by its folder."""
+        series, arrays = self.content["series"], None
+        lists = (each.get(name, []) for each in series.values() for name in Record.LISTS)
+        if with_files and not all(isinstance(each, list) for each in lists):
+            self.verify()  # A long list of files is among the arrays.
+            arrays = self.read_arrays()
+        return {
+            _paths.normal(self.path.parent / way): Record.decode(
+                each, self.path.name, with_files, arrays
+            )
+            for way, each in series.items()
+        }
+
+    def record(self, with_files: bool = False) -> Record:
+        """What the state's own store remembers."""
+        return self.records(with_files)[_paths.normal(self.path.parent)]
 
     def describe(self) -> Checkpoint:
         clock, logs = self.clock, _codec.decode(self.content["logs"])
-        metadata = self.records()["."]["metadata"]
+        metadata = self.record().metadata
         return Checkpoint(clock.epoch, clock.step, logs, self.path, clock.batch, metadata)
 
     def verify(self) -> None:
-        _seam.fetch(self.path)
         if fault := _checksums.first_fault(self.checksums()):
             raise DamagedError(fault)
 
-    def checksums(self) -> dict[Path, _checksums.Checksums]:
-        return {self._file(name): each for name, each in self.content["files"].items()}
-
-    def take_pieces_from_pool(self) -> None:
-        """Links pooled pieces into the state's own folder, so that the state can be moved."""
-        for name in self.content["files"]:
-            if (pooled := self._file(name)) != self.path / name:
-                (self.path / name).parent.mkdir(exist_ok=True)
-                _commit.link(pooled, self.path / name)
+    def checksums(self) -> dict[AnyPath, _checksums.Checksums]:
+        return {self.file(name): each for name, each in self.content["files"].items()}
 
     def read_arrays(self) -> Arrays:
         """Returns the arrays as memory maps of the files, so whoever keeps one must copy it."""
-        _seam.fetch(self.path)
+        names = list(self.content["files"])
+        local = dict(zip(names, _paths.fetch_all(list(map(self.file, names))), strict=True))
         arrays: dict[str, Any] = {
-            key: ShardedArray(self.path / SHARDED, each["name"], tuple(each["shape"]))
+            key: ShardedArray(local[ARRAYS].with_name(SHARDED), each["name"], tuple(each["shape"]))
             for key, each in self.content.get("sharded", {}).items()
         }
         alone = self.content.get("alone", {})
-        for name in self.content["files"].keys() - set(alone.values()):
+        for name in local.keys() - set(alone.values()):
             if name.endswith(".safetensors"):
-                arrays.update(_array_files.read(self._file(name)))
+                arrays.update(_array_files.read(local[name]))
         for key, name in alone.items():
-            arrays[key] = _array_files.read(self._file(name))[_ONLY_ARRAY]
+            arrays[key] = _array_files.read(local[name])[_ONLY_ARRAY]
         for key, names in self.content.get("pieces", {}).items():
-            arrays[key] = _PiecedArray(list(map(self._file, names)), arrays[key])
+            arrays[key] = _PiecedArray([local[name] for name in names], arrays[key])
         return arrays
 
-    def _file(self, name: str) -> Path:
-        """Returns a file's path. In a copy of a bucket's folder, pieces lie beside the state."""
-        path, pool = self.path / name, self.content.get("pool")
-        pooled = self.path.parent / pool / path.name if pool else path
-        return pooled if not path.exists() and pooled.exists() else path
+    def file(self, name: str) -> AnyPath:
+        """Returns a file's path. In a bucket, and in a copy of one, pieces lie beside the state."""
+        path, pool = self.path / name, self.content.get("pool") or ""
+        is_pooled = pool and name.startswith(f"{_pieces.FOLDER}/") and not path.is_file()
+        return self.path.parent / pool / path.name if is_pooled else path
 
 
 def write_state(
-    path: Path,
+    path: AnyPath,
     content: dict[str, Any],
     arrays: Arrays,
-    pieces: _pieces.Pieces,
+    pieces: _AnyPieces,
     shards: Path | None = None,
     digests: Mapping[str, str] | None = None,
-) -> None:
+) -> State:
     """Writes a state. `digests` has those of the arrays that are likely to stay unchanged."""
-    with _commit.committing(path) as staged:
+    with (storage := _paths.storage_of(path)).staging(path) as staged:
         staged.mkdir()
         arrays = dict(arrays)
         alone = _put_steady(arrays, digests or {}, pieces, staged)
         pieced = _put_growing(arrays, pieces, staged)
-        _array_files.write(arrays, staged / _ARRAYS)
+        _array_files.write(arrays, staged / ARRAYS)
         if shards:
             _commit.link_tree(shards, staged / SHARDED)
-        own = sorted(filter(Path.is_file, [staged / _ARRAYS, *(staged / SHARDED).rglob("*")]))
+        own = [staged / ARRAYS, *sorted(filter(Path.is_file, (staged / SHARDED).rglob("*")))]
         files = {each.relative_to(staged).as_posix(): _checksums.of(each) for each in own}
-        layout = {"alone": alone, "pieces": pieced, "files": {**files, **pieces.written}}
-        write_document(staged / DOCUMENT, {**content, **layout})
+        layout = {"alone": alone, "pool": pieces.pool, "pieces": pieced}
+        content = {**content, **layout, "files": {**files, **pieces.written}}
+        (staged / DOCUMENT).write_text(document_text(content), encoding="utf-8")
+        storage.put_folder(staged, path, [*files, DOCUMENT])
+    return State(path, content)
 
 
 def _put_steady(
-    arrays: Arrays, digests: Mapping[str, str], pieces: _pieces.Pieces, staged: Path
+    arrays: Arrays, digests: Mapping[str, str], pieces: _AnyPieces, staged: Path
 ) -> dict[str, str]:
     """Moves the arrays in `digests` to pieces. Returns the file of each that has its own."""
 
@@ -160,7 +167,7 @@ def _put_steady(
     return {key: put(digests[key], {_ONLY_ARRAY: arrays.pop(key)}) for key in large}
 
 
-def _put_growing(arrays: Arrays, pieces: _pieces.Pieces, staged: Path) -> dict[str, list[str]]:
+def _put_growing(arrays: Arrays, pieces: _AnyPieces, staged: Path) -> dict[str, list[str]]:
     """Moves the starts of growing arrays from `arrays` to pieces, and returns their files."""
     pieced = {}
     for key in [key for key in arrays if key.endswith(_codec.GROWS)]:
@@ -170,8 +177,10 @@ def _put_growing(arrays: Arrays, pieces: _pieces.Pieces, staged: Path) -> dict[s
     return pieced
 
 
-def write_document(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(document_text(content), encoding="utf-8")
+def write_document(path: AnyPath, content: dict[str, Any]) -> None:
+    with (storage := _paths.storage_of(path)).staging(path) as staged:
+        staged.write_text(document_text(content), encoding="utf-8")
+        storage.put(staged, path)
 
 
 def document_text(content: dict[str, Any]) -> str:
@@ -179,13 +188,17 @@ def document_text(content: dict[str, Any]) -> str:
     return f'{{"format":{FORMAT},"crc32":{_checksum(body, FORMAT)},"content":{body}}}\n'
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: AnyPath) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
+        text = path.read_bytes()
+    except (FileNotFoundError, IsADirectoryError) as error:
+        if path.is_file():  # It was the temporary copy of an object that was missing.
+            raise
+        raise DamagedError(f"{path} is missing") from error
+    try:
+        document = json.loads(text)
         version, fitting = document["format"], _versions_that_fit(document)
         is_newer = version > FORMAT
-    except (FileNotFoundError, IsADirectoryError) as error:
-        raise DamagedError(f"{path} is missing") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is not the JSON that was written") from error
     if is_newer and version < 10 and fitting:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import BinaryIO, ClassVar
 
 from kerasx._messages import warn
-from kerasx.checkpoints._checkpoint import CheckpointError
+from kerasx.checkpoints._checkpoint import ChangedError, CheckpointError
 
+LOCK = "kerasx.lock"
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 
 
@@ -21,6 +22,8 @@ class Lock:
     """
 
     _held: ClassVar[dict[Path, BinaryIO]] = {}
+
+    leftovers = ()
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
@@ -34,16 +37,35 @@ class Lock:
         except OSError as error:
             if error.errno in _TAKEN:
                 self._file.close()
-                raise CheckpointError(
-                    f"Another process is already saving checkpoints in {path.parent}. "
-                    "Wait for it to end, or use another folder."
-                ) from None
+                raise in_use(path.parent) from None
             warn(f"{path.parent} can't be locked ({error}). Run only one process on it.")
         self._held[self._path] = self._file
+        self._status = os.fstat(self._file.fileno())
+
+    def check(self) -> None:
+        """Raises if the file has been deleted, since a new one would let another process in."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(self._status, self._path.stat()):
+                return
+        raise taken_over(self._path.parent)
 
     def release(self) -> None:
         if self._held.get(self._path) is self._file:
             self._held.pop(self._path).close()
+
+
+def in_use(folder: object) -> ChangedError:
+    return ChangedError(
+        f"Another process is already saving checkpoints in {folder}. "
+        "Wait for it to end, or use another folder."
+    )
+
+
+def taken_over(folder: object) -> CheckpointError:
+    return CheckpointError(
+        f"Another process has taken over or deleted the run in {folder}, so this one has stopped "
+        "saving."
+    )
 
 
 def is_taken(path: Path) -> bool:

@@ -5,14 +5,15 @@ That is the start of whatever grows with a run, and the weights that don't chang
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from kerasx.checkpoints._storage import _checksums
+from kerasx.checkpoints._storage import _checksums, _paths
 from kerasx.checkpoints._storage._checksums import Checksums
+from kerasx.checkpoints._storage._paths import AnyPath
 
 FOLDER = "pieces"
 # In a bucket, and in a copy of one, the pieces lie in these folders beside the states.
@@ -42,21 +43,24 @@ def cut(values: np.ndarray) -> Iterator[np.ndarray]:
 
 
 class Pieces:
-    """Writes the pieces of one store. Each has two copies, which the states take in turn.
+    """Writes the pieces of one state on a disk. Each has two copies, which states take in turn.
 
     So the two newest states have no file in common, and damage to one leaves the other.
     """
 
-    def __init__(self) -> None:
-        self.written: dict[str, Checksums] = {}
-        self._sources: Sequence[tuple[Path, dict[str, Checksums]]] = []
-        self._fall_back: Path | None = None
-        # This set has the inodes and times of the files that are known to be sound.
-        self._sound: set[tuple[int, int]] = set()
+    def __init__(
+        self,
+        sources: Sequence[tuple[Path, dict[str, Checksums]]],
+        shares: bool,
+        sound: set[tuple[int, int]],
+    ) -> None:
+        """`sources` has the last states, and `shares` allows links to the newest.
 
-    def begin(self, sources: Sequence[tuple[Path, dict[str, Checksums]]], shares: bool) -> None:
-        """Starts a state. `sources` has the last states; `shares` allows links to the newest."""
-        self.written, self._sources = {}, sources
+        `sound` has the inodes and times of the files that are known to be sound.
+        """
+        self.written: dict[str, Checksums] = {}
+        self.pool: str | None = None
+        self._sources, self._sound = sources, sound
         self._fall_back = sources[-1][0] if sources and not shares else None
 
     def put(self, name: str, staged: Path, write: Callable[[Path], object]) -> str:
@@ -84,6 +88,25 @@ class Pieces:
         if other and other.exists() and other.samefile(source):
             return False
         return _identity(source) in self._sound or not _checksums.first_fault({source: checksums})
+
+
+class PooledPieces:
+    """Writes the pieces of one state in a bucket, which has no links, but two pools for them."""
+
+    def __init__(self, pool: AnyPath, there: Mapping[AnyPath, Checksums]) -> None:
+        self.written: dict[str, Checksums] = {}
+        self.pool, self._folder, self._there = pool.name, pool, there
+
+    def put(self, name: str, staged: Path, write: Callable[[Path], object]) -> str:
+        target, name = self._folder / name, f"{FOLDER}/{name}"
+        if name not in self.written and target in self._there and target.is_file():
+            self.written[name] = self._there[target]
+        elif name not in self.written:
+            with (storage := _paths.storage_of(target)).staging(target) as file:
+                write(file)
+                self.written[name] = _checksums.of(file)
+                storage.put(file, target)
+        return name
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -1,37 +1,44 @@
 """Finds TensorFlow-format checkpoints, and their epochs where those are beyond doubt."""
 
+import contextlib
 import dataclasses
 import glob
 import json
-import os
 import re
-from pathlib import Path
 
 from kerasx.checkpoints._checkpoint import Checkpoint, CheckpointError
 from kerasx.checkpoints._foreign import _numbering
 from kerasx.checkpoints._foreign._tf2.graph import Reader
-from kerasx.checkpoints._storage import _seam
+from kerasx.checkpoints._storage import _paths
 from kerasx.checkpoints._storage._format import DamagedError
+from kerasx.checkpoints._storage._paths import AnyPath
 
 _IN_SAVED_MODEL = "variables/variables"
 STATS = "stats.json"
 
 
-def prefix_of(path: Path) -> Path | None:
+def prefix_of(path: AnyPath) -> AnyPath | None:
     """What TensorFlow opens, for a prefix, one of its files, or a SavedModel."""
     # A prefix may itself end in `.index`.
-    named = Path(re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path)))
+    named = path.parent / re.sub(r"\.(index|data-\d+-of-\d+)$", "", path.name)
     prefixes = (path, named, path / _IN_SAVED_MODEL)
-    return next((p for p in prefixes if os.path.isfile(f"{p}.index")), None)  # noqa: PTH113
+    with contextlib.suppress(OSError):  # A name may be too long for one more suffix.
+        return next((each for each in prefixes if _index_of(each).is_file()), None)
+    return None
 
 
-def reader_of(path: Path) -> Reader:
+def _index_of(prefix: AnyPath) -> AnyPath:
+    return prefix.parent / f"{prefix.name}.index"
+
+
+def reader_of(path: AnyPath) -> Reader:
     prefix = prefix_of(path) or path
-    _seam.fetch(*prefix.parent.glob(f"{glob.escape(prefix.name)}.*"))
-    return Reader(prefix)
+    parts = [n for n in prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*") if n.is_file()]
+    index, *_ = _paths.fetch_all([_index_of(prefix), *parts])
+    return Reader(index.with_name(prefix.name), shown_as=prefix)
 
 
-def is_whole(path: Path) -> bool:
+def is_whole(path: AnyPath) -> bool:
     try:
         reader = reader_of(path)
         for key in reader.shapes:
@@ -41,26 +48,26 @@ def is_whole(path: Path) -> bool:
     return True
 
 
-def describe(path: Path) -> Checkpoint:
+def describe(path: AnyPath) -> Checkpoint:
     prefix = prefix_of(path)
     found = (each for each in in_folder(path.parent) if prefix_of(each.path) == prefix)
     return next(found, Checkpoint(0, None, {}, path))
 
 
-def in_folder(folder: Path) -> list[Checkpoint]:
+def in_folder(folder: AnyPath) -> list[Checkpoint]:
     """Returns a folder's TensorFlow checkpoints, oldest first. An unknown epoch is 0."""
     if prefix_of(folder) == folder / _IN_SAVED_MODEL:
         [epoch] = _epochs([folder.name]) or [0]
         return _with_stats(folder, [Checkpoint(epoch, None, {}, folder)])
-    paths = [path.with_suffix("") for path in folder.glob("?*.index")]
-    exports = (path.parents[1] for path in folder.glob(f"*/{_IN_SAVED_MODEL}.index"))
+    paths = [folder / path.name.removesuffix(".index") for path in folder.glob("?*.index")]
+    exports = (path.parent.parent for path in folder.glob(f"*/{_IN_SAVED_MODEL}.index"))
     paths += [path for path in exports if re.search(r"\d", path.name)]
     families = _numbering.families((path, path.name) for path in paths if prefix_of(path))
     found = [each for family in families for each in _numbered(list(family))]
     return _with_stats(folder, [each for _, each in sorted(found, key=lambda pair: pair[0])])
 
 
-def _numbered(paths: list[Path]) -> list[tuple[tuple[float, ...], Checkpoint]]:
+def _numbered(paths: list[AnyPath]) -> list[tuple[tuple[float, ...], Checkpoint]]:
     """Checkpoints whose names differ only in their numbers, each with its rank by age."""
     counter = _counter(paths)
     if counter:
@@ -69,7 +76,7 @@ def _numbered(paths: list[Path]) -> list[tuple[tuple[float, ...], Checkpoint]]:
         counted = zip(paths, numbers, steps, strict=True)
         return [((0, number), Checkpoint(0, step, {}, path)) for path, number, step in counted]
     epochs = _epochs([path.name for path in paths]) or [0] * len(paths)
-    times = [Path(f"{prefix_of(path)}.index").stat().st_mtime for path in paths]
+    times = [_paths.time_of(_index_of(prefix_of(path) or path)) for path in paths]
     rows = zip(paths, epochs, times, strict=True)
     return [((epoch, 0, time), Checkpoint(epoch, None, {}, path)) for path, epoch, time in rows]
 
@@ -86,7 +93,7 @@ def _epochs(names: list[str]) -> list[int]:
     return [] if names[0].isdigit() else epochs or []
 
 
-def _counter(paths: list[Path]) -> str | None:
+def _counter(paths: list[AnyPath]) -> str | None:
     """Returns the counter that numbers the checkpoints, if that isn't the epoch.
 
     A `CheckpointManager` counts its saves, and an Estimator counts its steps.
@@ -102,7 +109,7 @@ def _counter(paths: list[Path]) -> str | None:
     return None
 
 
-def _with_stats(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+def _with_stats(folder: AnyPath, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """Gives the newest checkpoint the epoch in the folder's `STATS` file.
 
     An epoch in the checkpoint's name wins, because the two aren't written at the same time.
@@ -110,7 +117,6 @@ def _with_stats(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]
     path = folder / STATS
     if not checkpoints or not path.exists():
         return checkpoints
-    _seam.fetch(path)
     try:
         epoch = json.loads(path.read_bytes())["epoch"]
     except (ValueError, KeyError, TypeError, OSError, RecursionError) as error:

@@ -75,16 +75,16 @@ class Node:
 
 
 class Reader:
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Path, shown_as: Any) -> None:
         try:
             import tensorflow as tf
         except ImportError as error:
             raise CheckpointError(
-                f"{prefix} is in TensorFlow's format, which only TensorFlow reads. Install "
+                f"{shown_as} is in TensorFlow's format, which only TensorFlow reads. Install "
                 "`tensorflow`; the backend can stay as it is."
             ) from error
 
-        self.prefix = prefix
+        self.prefix = shown_as
         if _PATTERN.search(str(prefix)):
             self._links = tempfile.TemporaryDirectory()
             prefix = _linked(prefix.absolute(), Path(self._links.name))

@@ -17,7 +17,7 @@ from kerasx.checkpoints._foreign._tf2 import files, optimizers
 from kerasx.checkpoints._foreign._tf2.graph import Node, Reader
 from kerasx.checkpoints._foreign._tf2.pairing import Pairing, pair
 from kerasx.checkpoints._state import _model_state
-from kerasx.checkpoints._storage._urls import Options
+from kerasx.checkpoints._storage._paths import AnyPath, Options, for_users
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class LoadReport:
         has_optimizer: Whether the optimizer's state came along.
     """
 
-    path: Path
+    path: Path | str
     loaded: list[str]
     skipped: list[str]
     has_optimizer: bool
@@ -92,7 +92,7 @@ def load_tf_weights(
     """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras 3 model. Received: model={model!r}")
-    local = _reading.read(Path, path, storage_options, may_be_file=True)
+    local = _reading.read(lambda parsed: parsed, path, storage_options)
     if not isinstance(names, Mapping | None):
         raise TypeError(f"`names` must be a dict of layers' names. Received: names={names!r}")
     check_choice("partial", partial, (True, False))
@@ -112,7 +112,7 @@ def load_tf_weights(
 
 def load(
     model: keras.Model,
-    path: Path,
+    path: AnyPath,
     with_optimizer: bool,
     key: str | None = None,
     partial: bool = False,
@@ -133,10 +133,12 @@ def load(
         variable.assign(value.astype(variable.dtype))
     _model_state.finish_loading(_places.layer_places(network).values())
     loaded = [variable.path for variable, _ in weights]
-    return LoadReport(found.reader.prefix, loaded, found.pairing.problems, state is not None)
+    return LoadReport(
+        for_users(found.reader.prefix), loaded, found.pairing.problems, state is not None
+    )
 
 
-def saved_scalar(path: Path, *labels: str) -> float | None:
+def saved_scalar(path: AnyPath, *labels: str) -> float | None:
     """A variable of the checkpoint's optimizer, if it has just one."""
     reader = files.reader_of(path)
     found = [node for node in reader.root().walk(everything=True) if node.is_optimizer]
@@ -144,7 +146,7 @@ def saved_scalar(path: Path, *labels: str) -> float | None:
     return float(reader.read(nodes[0].key)) if len(nodes) == 1 else None
 
 
-def _newest(path: Path) -> list[Path]:
+def _newest(path: AnyPath) -> list[AnyPath]:
     """Returns the newest checkpoint, or several if the newest epoch has one per model part."""
     if files.prefix_of(path):
         return [path]

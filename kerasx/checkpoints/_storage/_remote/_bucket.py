@@ -1,156 +1,144 @@
-"""All the calls to fsspec."""
+"""A bucket as one reader or one `fit` sees it: each folder is listed once."""
 
+import concurrent.futures
 import contextlib
-import dataclasses
-import functools
-from collections.abc import Iterator, Mapping
+import posixpath
+import weakref
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from kerasx.checkpoints._checkpoint import CheckpointError
+from kerasx.checkpoints._storage import _commit, _lock
+from kerasx.checkpoints._storage._disk import Limits, StoppedAt, Storage
+from kerasx.checkpoints._storage._remote import _scratch
+from kerasx.checkpoints._storage._remote._driver import DeniedError, Driver
+from kerasx.checkpoints._storage._remote._path import BucketPath
+from kerasx.checkpoints._storage._remote._uploader import BucketClaim, Upload, Uploader
 
-# A `Stamp` is whatever a driver says of an object that changes when the object does.
-Stamp = tuple[Any, ...]
-
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# These protocols have no folders. Asked to make one, their drivers would make the bucket.
-_OBJECT_STORES = {*_EXTRAS, "abfs", "abfss", "az"}
-
-
-class BucketError(CheckpointError):
-    """The bucket can't be reached, or refuses."""
+_THREADS = 8
 
 
-class Url(str):
-    """A checkpoint's URL. It carries its `storage_options`, but no copy or print of it does."""
+class Bucket(Storage):
+    """What is put or deleted shows in its paths at once, and reaches the bucket later."""
 
-    storage_options: Mapping[str, Any] = {}
+    all: ClassVar[weakref.WeakSet["Bucket"]] = weakref.WeakSet()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.uploader = driver, Uploader(driver)
+        self._names: dict[str, set[str]] = {}
+        self.all.add(self)
 
+    def names_in(self, folder: str) -> set[str]:
+        """The names in a folder. Those of folders end in a slash."""
+        if folder not in self._names:
+            self._names[folder] = set() if self._is_listed(folder) is False else self._list(folder)
+        return self._names[folder]
 
-@dataclasses.dataclass
-class Bucket:
-    """Reads and writes the objects of one bucket.
+    def list_all(self, folders: Sequence[str]) -> None:
+        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(self.names_in, set(folders) - set(self._names)))
 
-    A missing object is a `FileNotFoundError`, and any other failure a `BucketError`.
-    """
+    def has_folder(self, folder: str) -> bool:
+        return bool(self._is_listed(folder) or self.names_in(folder))
 
-    protocol: str
-    host: str
-    options: dict[str, Any] = dataclasses.field(repr=False)
+    def _is_listed(self, folder: str) -> bool | None:
+        """Whether a folder is there, as far as the listing of one above it tells."""
+        parent, name = posixpath.split(folder)
+        if folder and parent in self._names:
+            return f"{name}/" in self._names[parent]
+        return False if folder and self._is_listed(parent) is False else None
 
-    def check_driver(self) -> None:
-        import fsspec
+    def _list(self, folder: str) -> set[str]:
+        stamps = self.driver.list(folder)
+        self.uploader.stamps.update({posixpath.join(folder, n): stamps[n] for n in stamps})
+        _scratch.keep_only(self.driver.url(folder), stamps)
+        # What has been put below the folder may not be in the bucket yet.
+        start, inner = f"{folder}/".lstrip("/"), list(self._names) if self.uploader.claims else []
+        ways = (n.removeprefix(start) for n in inner if n != folder and n.startswith(start) and self._names[n])
+        return {*stamps, *(f"{way.partition('/')[0]}/" for way in ways)}
 
+    def has_file(self, key: str) -> bool:
         try:
-            fsspec.get_filesystem_class(self.protocol)
-        except ImportError as error:
-            if extra := _EXTRAS.get(self.protocol):
-                raise ImportError(
-                    f'{self.protocol}:// needs the extra "{extra}": pip install "kerasx[{extra}]"'
-                ) from error
+            return posixpath.basename(key) in self.names_in(posixpath.dirname(key))
+        except DeniedError:
+            # Keys for one folder may not list the folder above it.
+            if any(posixpath.dirname(n) == posixpath.dirname(key) for n in list(self._names)):
+                return False
             raise
 
-    def url(self, key: str = "") -> Url:
-        url = Url(f"{self.protocol}://{self.host}/{key}".rstrip("/"))
-        url.storage_options = self.options
-        return url
+    def fetch(self, paths: Sequence[BucketPath]) -> list[Path]:
+        if missing := [each for each in paths if not each.is_file()]:
+            raise FileNotFoundError(f"{missing[0]} is missing")
+        if any(self.uploader.is_sending(each.key) for each in paths):
+            self.wait()
+        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+            return list(pool.map(self._fetch, paths))
 
-    def list(self, key: str) -> dict[str, Stamp | None]:
-        """What is directly in a folder, by name. A folder has no stamp.
+    def _fetch(self, path: BucketPath) -> Path:
+        if copy := _scratch.copy_of(path.url, stamp := self.uploader.stamps.get(path.key)):
+            return copy
+        with self.staging(path) as staged:
+            try:
+                self.driver.download(path.key, staged)
+            except FileNotFoundError:
+                staged.parent.stat()  # It may be the temporary folder that is gone.
+                raise _lock.in_use(path.parent) from None
+            return _scratch.keep_copy(path.url, stamp, staged)
 
-        fsspec's own ways to list a tree pass over errors, and take an outage for an empty folder.
-        """
-        try:
-            with self._calling("list", key) as path:
-                entries = self._files.ls(path, detail=True)
-        except FileNotFoundError:
-            return {}
-        found: dict[str, Stamp | None] = {}
-        for entry in sorted(entries, key=lambda each: each["type"] == "directory"):
-            # A folder's marker, or an object that has the folder's name, is listed too.
-            name = entry["name"].removeprefix(path.rstrip("/"))
-            if name.startswith("/") and (name := name.strip("/")) not in ("", ".", ".."):
-                found[name] = None if entry["type"] == "directory" else _stamp(entry)
-        return {name: stamp for name, stamp in found.items() if Path(name).name == name}
+    def claim(self, folder: BucketPath, limits: Limits) -> BucketClaim:
+        """A bucket can't tell whether a process lives, so the last to claim a folder gets it."""
+        claim = BucketClaim(folder, limits, lambda: self._release(claim))
+        if not any(folder.is_relative_to(each.folder) for each in self.uploader.claims):
+            # But a process that is seen to be at work keeps it.
+            if folder.key in self._names and self._list(folder.key) - self._names[folder.key]:
+                self._release(claim)
+                raise _lock.in_use(folder)
+            self._add(folder / _lock.LOCK)
+            self.uploader.claim(claim)
+        return claim
 
-    def check_exists(self) -> None:
-        """Raises if the bucket doesn't exist, since a missing bucket lists as empty.
+    def _release(self, claim: BucketClaim) -> None:
+        self.uploader.claims = [each for each in self.uploader.claims if each is not claim]
+        if not self.uploader.claims:
+            self.uploader, self._names = Uploader(self.driver), {}
 
-        Other errors are ignored, because credentials for one folder may not be allowed to ask.
-        """
-        try:
-            with contextlib.suppress(BucketError), self._calling("reach", "") as path:
-                if self.protocol in _OBJECT_STORES:
-                    self._files.info(path)
-        except FileNotFoundError:
-            raise BucketError(f"The bucket {self.url()} does not exist.") from None
+    def staging(self, target: Any, near: Any = None) -> contextlib.AbstractContextManager[Path]:
+        return _commit.staging(Path(target.name), _scratch.folder("staged"))
 
-    def read(self, key: str) -> bytes:
-        with self._calling("read", key) as path:
-            return self._files.cat_file(path)
+    def put(self, staged: Path, target: BucketPath, can_wait: bool = False) -> None:
+        self._add(target)
+        size = staged.stat().st_size * can_wait
+        self.uploader.change(target.key, Upload(staged, {target.key: staged}, size))
 
-    def download(self, key: str, file: Path) -> None:
-        with self._calling("download", key) as path:
-            self._files.get_file(path, str(file))
+    def put_folder(self, staged: Path, target: BucketPath, names: Sequence[str]) -> None:
+        for name in names:
+            self._add(target / name)
+        files = {(target / name).key: staged / name for name in names}
+        self.uploader.change((target / names[-1]).key, Upload(staged, files))
 
-    def write(self, key: str, source: bytes | Path | str) -> Stamp:
-        """Writes bytes, a local file, or a copy of the object with that key: whole, or not at all.
+    def _add(self, path: BucketPath) -> None:
+        self.names_in(path.parent.key).add(path.name)
+        while (path := path.parent).key and self._is_listed(path.key) is False:
+            self.names_in(path.parent.key).add(f"{path.name}/")
 
-        A file that fsspec has opened would be committed even if its writing failed halfway.
-        """
-        with self._calling("write", key) as path:
-            if self.protocol not in _OBJECT_STORES:
-                self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            if isinstance(source, bytes):
-                self._files.pipe_file(path, source)
-            elif isinstance(source, Path):
-                self._files.put_file(str(source), path)
-            else:
-                self._files.cp_file(self._path(source), path)
-            return _stamp(self._files.info(path))
+    def delete(self, paths: Iterable[BucketPath], below: Any) -> None:
+        for path in [each for each in paths if each.is_file()]:
+            self.uploader.change(path.key, None)
+            self._names[path.parent.key].remove(path.name)
+            while (path := path.parent).key and self._names.get(path.key) == set():
+                self._names.get(path.parent.key, set()).discard(f"{path.name}/")
 
-    def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError), self._calling("delete", key) as path:
-            self._files.rm_file(path)
+    def delete_folder(self, folder: BucketPath, files: Sequence[BucketPath]) -> None:
+        self.delete(files, folder)
 
-    @property
-    def _files(self) -> Any:
-        return self._driver[0]
+    def postpone(self, folder: BucketPath, paths: Collection[BucketPath]) -> None:
+        self.uploader.postponed[folder.key] = {each.key for each in paths}
 
-    @functools.cached_property
-    def _driver(self) -> tuple[Any, str]:
-        import fsspec
+    def start_sending(self) -> None:
+        self.uploader.start()
 
-        options = {**self.options, "use_listings_cache": False, "skip_instance_cache": True}
-        return fsspec.url_to_fs(f"{self.url()}/", **options)
+    def wait(self, stopped_at: StoppedAt = lambda: None, for_all: bool = True) -> None:
+        self.uploader.wait(stopped_at, for_all)
 
-    def _path(self, key: str) -> str:
-        return f"{self._driver[1].rstrip('/')}/{key}".rstrip("/")
-
-    @contextlib.contextmanager
-    def _calling(self, verb: str, key: str) -> Iterator[str]:
-        try:
-            yield self._path(key)
-        except Exception as error:  # The drivers have no class of errors in common.
-            if isinstance(error, FileNotFoundError) and "_driver" in vars(self):
-                raise
-            cause = f"{type(error).__name__}: {error}"
-            for secret in _secrets_in(self.options):
-                cause = cause.replace(secret, "***")
-            raise BucketError(f"Could not {verb} {self.url(key)} ({cause}).") from None
-
-
-def _stamp(entry: dict[str, Any]) -> Stamp:
-    marks = (entry.get(name) for name in ("ETag", "etag", "generation", "mtime", "created"))
-    return entry["size"], next(filter(None, marks), None)
-
-
-def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets_in(value)
-        elif isinstance(value, str) and len(value) > 4 and ("endpoint" not in name or "@" in value):
-            yield value
+    def report(self) -> None:
+        self.uploader.report()

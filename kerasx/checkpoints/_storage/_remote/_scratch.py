@@ -1,4 +1,4 @@
-"""The temporary folder in which a process keeps its mirrors."""
+"""The temporary folder of a process. Whatever is in it may be deleted at any time."""
 
 import atexit
 import contextlib
@@ -6,39 +6,83 @@ import functools
 import os
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from kerasx.checkpoints._checkpoint import CheckpointError
 from kerasx.checkpoints._storage._lock import Lock, is_taken
 
-_PREFIX, _LOCK = "kerasx-mirror-", "in-use"
+_PREFIX, _LOCK, _IN_USE = "kerasx-scratch-", "lock", "in-use"
+# This has the stamp of each object of which there is a copy.
+_stamps: dict[str, Any] = {}
 
 
-def new_folder() -> Path:
-    return Path(tempfile.mkdtemp(dir=_own_folder(os.getpid())))
+def folder(name: str) -> Path:
+    (path := _own_folder(os.getpid()) / name).mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def lost(target: object) -> CheckpointError:
+    return CheckpointError(
+        f"The temporary file for {target} was deleted before its upload. The checkpoints that were "
+        "uploaded before are whole: run again to go on."
+    )
+
+
+def is_named_in(message: str) -> bool:
+    return _PREFIX in message
+
+
+def copy_of(url: str, stamp: Any) -> Path | None:
+    """Returns the local copy of an object, if there is a current one."""
+    is_current = stamp and stamp[1] and _stamps.get(url) == stamp
+    return path if is_current and (path := _place_of(url)).is_file() else None
+
+
+def keep_copy(url: str, stamp: Any, file: Path) -> Path:
+    (path := _place_of(url)).parent.mkdir(parents=True, exist_ok=True)
+    file.replace(path)
+    _stamps[url] = stamp
+    return path
+
+
+def drop_copy(url: str) -> None:
+    _stamps.pop(url, None)
+    with contextlib.suppress(OSError):  # This goes on up to the first folder that isn't empty.
+        _place_of(url).unlink()
+        os.removedirs(_place_of(url).parent)
+
+
+def keep_only(url: str, names: Collection[str]) -> None:
+    """Drops the copies of what a folder no longer has."""
+    for each in [each for each in list(_stamps) if each.startswith(f"{url}/")]:
+        if "".join(each.removeprefix(f"{url}/").partition("/")[:2]) not in names:
+            drop_copy(each)
+
+
+def _place_of(url: str) -> Path:
+    return _own_folder(os.getpid()) / url.replace("://", "-")
 
 
 @functools.cache
 def _own_folder(process: int) -> Path:
-    """Makes this process's scratch folder, and deletes those of killed processes.
-
-    Their folders may hold many gigabytes.
-    """
-    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
+    """Makes this process's folder, and deletes those of killed processes, which may be large."""
+    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_IN_USE}"):
         with contextlib.suppress(CheckpointError, OSError):
-            if is_taken(lock):
-                continue
-            if (taken := Lock(lock)).is_held:
-                shutil.rmtree(lock.parent)
-            taken.release()
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-    # The lock gets its name once it is held, so that no other process finds it free.
-    Lock(folder / "lock")
-    (folder / "lock").rename(folder / _LOCK)
-    atexit.register(_delete, folder, process)
-    return folder
+            if (lock := mark.with_name(_LOCK)).exists() and not is_taken(lock):
+                (taken := Lock(lock)).release()
+                if taken.is_held:
+                    shutil.rmtree(mark.parent)
+    own = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+    # The mark comes once the lock is held, so that no other process finds the lock free.
+    Lock(own / _LOCK)
+    (own / _IN_USE).touch()
+    atexit.register(remove, own, process)
+    return own
 
 
-def _delete(folder: Path, owner: int) -> None:
+def remove(folder: Path, owner: int) -> None:
+    """A forked child must leave its parent's folders alone."""
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)

@@ -2,9 +2,11 @@ import os
 import shutil
 import uuid
 
+import fsspec
 import pytest
 
 from tests.cloud.servers import Minio, Relay
+from tests.stores import Place
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -31,6 +33,19 @@ def s3(minio):
 def bucket(s3):
     s3.mkdir(name := uuid.uuid4().hex)
     return f"s3://{name}"
+
+
+@pytest.fixture(
+    params=["folder", pytest.param("bucket", marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
+def place(request, monkeypatch):
+    """Runs a test on a folder and on MinIO. What lies beside each of its runs must survive."""
+    made = Place(request.getfixturevalue("bucket") if request.param == "bucket" else None)
+    if made.bucket:
+        monkeypatch.setitem(fsspec.config.conf, "s3", request.getfixturevalue("minio").options)
+    monkeypatch.setattr(Place, "current", made)
+    yield made
+    made.assert_foreign_objects_survive()
 
 
 @pytest.fixture

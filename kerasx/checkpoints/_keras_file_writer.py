@@ -1,0 +1,145 @@
+"""Takes each Keras file of a `fit` to its place, and into the record."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasx import _keras
+from kerasx._fit._clock import Clock
+from kerasx._model import _processes
+from kerasx.checkpoints import _keras_file
+from kerasx.checkpoints._recorded_files import RecordedFiles, is_inside
+from kerasx.checkpoints._storage import _checksums, _recipes
+from kerasx.checkpoints._storage._codec import Arrays
+from kerasx.checkpoints._storage._disk import DISK
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._record import FileVersion, Record
+from kerasx.checkpoints._storage._remote import _scratch
+from kerasx.checkpoints._storage._store import age_of, state_name
+from kerasx.checkpoints._storage._work_folder import WorkFolder
+from kerasx.checkpoints._storage._writable_store import WritableStore
+
+NewFiles = dict[str, FileVersion]
+
+
+class KerasFileWriter:
+    """On a disk, a file gets its name before its state is saved. A bucket gets the state first.
+
+    Attributes:
+        unwritten: Writes a file from the arrays of a state, once those have been copied.
+        await_saves: Waits for the states under way, which read the files that they list.
+    """
+
+    def __init__(self, store: WritableStore, files: RecordedFiles) -> None:
+        self.phase = 0
+        self.unwritten: Callable[[Arrays], None] | None = None
+        self.await_saves: Callable[[], None] = lambda: None
+        self._store, self._files = store, files
+        self._late_writer = _keras_file.LateWriter()
+        self._new: NewFiles = {}
+        self._at_hand: set[str] = set()
+
+    @functools.cached_property
+    def folder(self) -> WorkFolder:
+        return WorkFolder(self._files.root)
+
+    def name_of(self, path: Path) -> str | None:
+        """Returns a file's path below the root, or None if a subclass has put it elsewhere.
+
+        A file that is elsewhere is never deleted.
+        """
+        is_here = path.is_relative_to(self.folder.local)
+        name = path.relative_to(self.folder.local).as_posix() if is_here else ".."
+        return name if is_inside(name) else None
+
+    def stored_as(self, path: Path) -> AnyPath:
+        return self._files.root / name if (name := self.name_of(path)) else path
+
+    def write(
+        self,
+        model: keras.Model,
+        path: Path,
+        record: Record,
+        clock: Clock,
+        weights_only: bool,
+        may_be_late: bool,
+    ) -> None:
+        if not _processes.is_chief():
+            return
+        if path.is_dir():
+            raise IsADirectoryError(f"`filepath` must name a file, but {path} is a folder.")
+        _keras.sync_state(model)
+        name, version = self.name_of(path), FileVersion(state_name(self.phase, clock))
+        replaced = record.files.get(name or "")
+
+        def commit(write: Callable[[Path], None]) -> None:
+            self._store.check_claim()
+            target, near = path.resolve(), None if self.folder.is_temporary else self._store.folder
+            with DISK.staging(target.with_name(path.name), near) as staged:
+                with _keras_file.raising_os_errors(path):
+                    write(staged)
+                self._store.check_claim()
+                if name:
+                    if replaced:
+                        self.keep_if_of_earlier_phase(name, replaced, record)
+                    version.checksum = _checksums.of_part(staged)
+                    self._files.note(name, version)
+                DISK.put(staged, target)
+
+        with _processes.alone():
+            if write := may_be_late and self._late_writer.prepare(model, path, weights_only):
+                self.unwritten = lambda arrays: commit(functools.partial(write, arrays))
+            else:
+                self.await_saves()
+                commit(lambda staged: _keras_file.write(model, staged, weights_only))
+        if name:
+            record.files.pop(name, None)
+            record.files[name] = self._new[name] = version
+
+    def replace(self, model: keras.Model, name: str, weights_only: bool) -> None:
+        """Writes a file that the record has already."""
+        target, storage = self._files.root / name, self._store.storage
+        with storage.staging(target.resolve().parent / target.name, self._store.folder) as staged:
+            _keras_file.write(model, staged, weights_only)
+            storage.put(staged, target.resolve())
+        _keras.print_message(f"{target} was lost, and has been written again.")
+
+    def keep_if_of_earlier_phase(self, name: str, version: FileVersion, record: Record) -> None:
+        """A restarted script passes through that phase, and must find the phase's files."""
+        if age_of(version.state).phase < self.phase:
+            self._files.keep(name, version, record.earlier_states)
+
+    def take_new_files(self, state: str | None = None) -> NewFiles:
+        """Returns the files that no state lists yet, and gives them to this one."""
+        new, self._new = self._new, {}
+        for version in new.values():
+            version.state = state or version.state
+        return new
+
+    def add_recipes(self, new: NewFiles, arrays: Arrays) -> dict[str, Any]:
+        """Adds to a state what it takes to write the files again, as the callbacks left them."""
+        recipes = {}
+        for name, version in new.items():
+            try:
+                version.checksum = _checksums.of_part(path := self.folder.local / name)
+                recipe, others = _recipes.make(path, arrays)
+            except FileNotFoundError:
+                if self.folder.is_temporary:
+                    raise _scratch.lost(self._files.root / name) from None
+                continue  # A callback has moved it away.
+            recipes[version.checksum], arrays[_recipes.key_of(version.checksum)] = recipe, others
+        return recipes
+
+    def send(self, new: NewFiles, record: Record) -> None:
+        """Starts the uploads, and leaves at hand only the files that a subclass may read."""
+        for name in new:
+            self.folder.send(self.folder.local / name, can_wait=True, may_be_edited=False)
+        held, self._at_hand = self._at_hand | new.keys(), set(record.best_and_newest_file)
+        for name in held - self._at_hand:
+            self.folder.drop(self.folder.local / name)
+
+    def send_files_of_subclass(self) -> None:
+        self.folder.send_others(but=(self.folder.local / name for name in self._new))

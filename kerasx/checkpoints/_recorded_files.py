@@ -1,0 +1,224 @@
+"""Keeps the Keras files of one `filepath` as a record has them. It needs no Keras."""
+
+import contextlib
+import dataclasses
+import functools
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from kerasx._messages import warn
+from kerasx.checkpoints._storage import _checksums, _format, _paths, _recipes
+from kerasx.checkpoints._storage._format import DamagedError, State
+from kerasx.checkpoints._storage._paths import AnyPath
+from kerasx.checkpoints._storage._record import FileVersion, Record
+from kerasx.checkpoints._storage._store import KEPT, Store, age_of, is_state
+
+Fault = Literal["missing", "damaged", "outdated", "replaced or altered"]
+
+# A Keras file gets its name before its state is saved, so this file lists it first.
+WRITTEN = "written.json"
+_NOTED = 8
+
+
+class RecordedFiles:
+    """A version that leaves its place can come back: from its state, or else from a kept copy."""
+
+    def __init__(self, store: Store, root: AnyPath) -> None:
+        self._store, self._storage, self.root = store, store.storage, root
+        self._noted: list[tuple[str, FileVersion]] | None = None
+
+    # Reading
+
+    def fault(self, name: str, version: FileVersion) -> Fault | None:
+        """What is wrong with a file. One that is newer than the newest state is in order."""
+        if not (found := self.checksum_of(path := self.root / name)):
+            return "missing"
+        if found == version.checksum:
+            return None
+        if noted := [each for _, each in self.last_written() if each.checksum == found]:
+            is_ahead = age_of(noted[-1].state) >= age_of(self._store.states()[-1])
+            return None if is_ahead else "outdated"
+        if not is_sound(path):
+            return "damaged"
+        if not version.checksum:
+            return None
+        return "outdated" if found in self._recorded_checksums else "replaced or altered"
+
+    def last_written(self) -> list[tuple[str, FileVersion]]:
+        """A writer keeps its own list, but a reader must see what a running job has added."""
+        if self._noted is not None:
+            return self._noted
+        with contextlib.suppress(DamagedError):
+            noted = _format.read_document(self._store.folder / WRITTEN)["files"]
+            return [(name, FileVersion(*version)) for name, *version in noted]
+        return []
+
+    @staticmethod
+    def checksum_of(path: AnyPath) -> str | None:
+        return _checksums.of_part(_paths.fetch(path)) if path.is_file() else None
+
+    @functools.cached_property
+    def _recorded_checksums(self) -> set[str]:
+        records = self._store.records(self._store.all_states())
+        return {each.checksum for _, record in records for each in record.files.values()}
+
+    def kept_copy(self, name: str, version: FileVersion) -> AnyPath:
+        """Format 3 keeps the files of a state together, as it has no checksums for them."""
+        return self._store.folder / KEPT / (version.checksum or version.state) / name
+
+    def state_with_recipe(self, version: FileVersion) -> State | None:
+        path = self._store.folder / version.state
+        state = next(self._store.readable([path] if is_state(path) else []), None)
+        return state if state and version.checksum in state.content.get("keras_files", ()) else None
+
+    # Writing
+
+    def begin(self) -> None:
+        """Reads now what a save would else have to wait for."""
+        self._noted = self.last_written()
+        self.root.is_dir()
+
+    def note(self, name: str, version: FileVersion) -> None:
+        self._noted = [*self.last_written(), (name, dataclasses.replace(version))][-_NOTED:]
+        rows = [(name, each.state, each.checksum) for name, each in self._noted]
+        _format.write_document(self._store.folder / WRITTEN, {"files": rows})
+
+    def keep(self, name: str, version: FileVersion, lasting_states: Iterable[str]) -> None:
+        """Copies the file that is in place, unless a state that will last can give it back."""
+        is_safe = version.state in lasting_states and self.state_with_recipe(version)
+        copy = self.kept_copy(name, version)
+        if not is_safe and (self.root / name).is_file() and not copy.is_file():
+            self._storage.copy(self.root / name, copy, self._store.folder)
+
+    def release(self, versions: Iterable[tuple[str, FileVersion]]) -> None:
+        if (self._store.folder / KEPT).is_dir():
+            copies = (self.kept_copy(*each) for each in versions if is_inside(each[0]))
+            self._storage.delete(filter(lambda each: each.is_file(), copies), self._store.folder)
+
+    def delete(self, names: Iterable[str], through_links: bool = False) -> None:
+        """With `through_links`, a link stays, for the next file of its name."""
+        paths = [self.root / name for name in names if is_inside(name)]
+        links = [n for n in paths if through_links and isinstance(n, Path) and n.is_symlink()]
+        for link in links:
+            link.resolve().unlink(missing_ok=True)
+        self._storage.delete([each for each in paths if each not in links], self.root)
+
+    def write_again(
+        self, name: str, version: FileVersion, first: Callable[[], None] = lambda: None
+    ) -> bool:
+        """Returns whether the version is back. `first` is called once that is certain."""
+        target, copy = (self.root / name).resolve(), self.kept_copy(name, version)
+        state = self.state_with_recipe(version)
+        if not (state or copy.is_file()):
+            return False
+        with self._storage.staging(target, self._store.folder) as staged:
+            with contextlib.suppress(DamagedError):
+                if copy.is_file():
+                    # A link would let an edit of the file change the kept copy too.
+                    shutil.copyfile(_paths.fetch(copy), staged)
+                elif state:
+                    state.verify()
+                    arrays, recipe = state.read_arrays(), state.content["keras_files"]
+                    others = np.asarray(arrays[_recipes.key_of(version.checksum)])
+                    _recipes.follow(recipe[version.checksum], others, arrays, staged)
+            if not (found := self.checksum_of(staged)) or version.checksum not in ("", found):
+                staged.unlink(missing_ok=True)
+                return False
+            first()
+            self._storage.put(staged, target, can_wait=True)
+        return True
+
+    def set_to(
+        self, wanted: Record, others: list[Record], lasting: list[Record], spares_own: bool
+    ) -> list[str]:
+        """Makes the files those of a record, and returns what it has to tell.
+
+        Args:
+            wanted: Its best and its newest file are checked.
+            others: The files in which these records differ from `wanted` are checked too.
+            lasting: The versions that these records have, oldest first, must not be lost.
+            spares_own: Whether a user's own model may stay under the name of one of the files.
+        """
+        names = dict.fromkeys(wanted.best_and_newest_file)
+        for files in (each.files for each in others):
+            differing = (
+                n for n in {**files, **wanted.files} if files.get(n) != wanted.files.get(n)
+            )
+            names.update(dict.fromkeys(differing))
+        told = []
+        for name in filter(is_inside, names):
+            versions = [each.files[name] for each in lasting if name in each.files]
+            fault = self._bring_back(name, wanted.files.get(name), versions, spares_own)
+            if fault and name == wanted.best_file and all(name in n.files for n in others):
+                told.append(f"{self.root / name} was {fault}, and has been written again.")
+        return told
+
+    def _bring_back(
+        self, name: str, wanted: FileVersion | None, lasting: list[FileVersion], spares_own: bool
+    ) -> Fault | None:
+        """Returns what was wrong, unless the file was one that this run has written."""
+        found = self.checksum_of(path := self.root / name)
+        if found == (wanted and self._expected(name, wanted, found)):
+            return None
+        in_place = [
+            each for each in lasting if found and self._expected(name, each, found) == found
+        ]
+        noted = {each.checksum for _, each in self.last_written()}
+        is_own = bool(found and (in_place or found in noted or found in self._recorded_checksums))
+        is_users = bool(found) and not is_own and is_sound(path)
+        if (is_users and spares_own) or not (wanted or is_own):
+            return None
+
+        def make_room() -> None:
+            for version in in_place[-1:]:
+                self.keep(name, version, [version.state])
+            if is_users:
+                copy = self._store.folder / f"replaced-{found}-{path.name}"
+                self._storage.copy(path, copy, self._store.folder)
+                # Earlier formats can't tell their own last file from a user's.
+                if all(each.checksum for each in lasting):
+                    warn(
+                        f"{path} is not the file that this run wrote. It has been moved to {copy}."
+                    )
+
+        if not wanted:
+            make_room()
+            self.delete([name])
+        elif self.write_again(name, wanted, make_room) and not (is_own or is_users):
+            return "damaged" if found else "missing"
+        return None
+
+    def _expected(self, name: str, version: FileVersion, found: str | None) -> str | None:
+        """A version without a checksum is its kept copy, or else the sound file in its place."""
+        if version.checksum or (copy := self.kept_copy(name, version)).is_file():
+            return version.checksum or self.checksum_of(copy)
+        return found if found and is_sound(self.root / name) else "lost"
+
+
+def is_inside(name: str) -> bool:
+    """Only an edited record can name a file elsewhere."""
+    return ".." not in Path(name).parts and not Path(name).is_absolute()
+
+
+def is_sound(keras_file: AnyPath) -> bool:
+    """A `.keras` file has checksums of its own. Of an `.h5` file, only the structure is known."""
+    import h5py
+
+    local = _paths.fetch(keras_file)
+    try:
+        if keras_file.suffix == ".keras":
+            with zipfile.ZipFile(local) as archive:
+                return archive.testzip() is None
+        with h5py.File(local, "r", locking=False) as file:
+            file.visit(lambda name: None)
+    except FileNotFoundError:
+        raise
+    except (OSError, RuntimeError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+        return False
+    return True
