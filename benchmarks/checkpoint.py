@@ -22,9 +22,12 @@ from measure import epoch_time, in_turns, report, seconds, small_cnn
 import kerasx
 from kerasx._model._arrays import view
 from kerasx.callbacks import ModelCheckpoint, StopAt
-from kerasx.checkpoints._filepath import Filepath
+from kerasx.checkpoints._storage import _paths
 from kerasx.checkpoints._storage._writer import Writer
 from kerasx.data import Batches
+
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.cloud.servers import Minio, Relay
 
 
 class Stalls(keras.callbacks.Callback):
@@ -71,7 +74,7 @@ def fit_with(
 def settle(save: keras.callbacks.Callback) -> None:
     Writer.settle()
     if isinstance(save, ModelCheckpoint):
-        Filepath(save.filepath, save.storage_options).storage.wait()
+        _paths.await_uploads(_paths.to_path("filepath", save.filepath, save.storage_options))
 
 
 def stall(model: keras.Model, make: Callable[[str], keras.callbacks.Callback]) -> float:
@@ -105,20 +108,38 @@ def stalls() -> None:
         contenders["bucket"] = functools.partial(
             stall, model, lambda f: ModelCheckpoint(f"s3://runs{f}", storage_options=options)
         )
+        contenders["bucket .keras"] = functools.partial(
+            stall,
+            model,
+            lambda f: ModelCheckpoint(f"s3://runs{f}/m.keras", storage_options=options),
+        )
         results = in_turns(contenders, 2, warm_up=False)
     for suffix in (".keras", ".h5"):
         report("stall, 288 MB", results, f"kerasx {suffix}", f"Keras {suffix}")
     for name in ("folder", "bucket", "frozen"):
         report("stall, 288 MB", results, name, "plain copy")
     report("stall, 288 MB", results, "frozen", "folder")
+    report("stall, 288 MB", results, "bucket", "folder")
+    report("stall, 288 MB", results, "bucket .keras", "kerasx .keras")
+
+
+def uploads() -> None:
+    """All that ten saves and a restart send, to the size of the frozen weights."""
+    with bucket() as options, Relay(int(options["endpoint_url"].rpartition(":")[2])) as relay:
+        for epochs in (5, 10):
+            model = wide_model(6, frozen=5)
+            model.layers[-1].kernel.trainable = False
+            save = ModelCheckpoint(
+                "s3://runs/frozen", storage_options=relay.options, background=False
+            )
+            fit_with(model, save, Stalls(), epochs)
+    results = {"uploaded": [relay.sent], "frozen": [4 * model.count_params()]}
+    report("10 saves to a bucket", results, *results, "MB")
 
 
 @contextlib.contextmanager
 def bucket() -> Iterator[dict]:
     """The tests' MinIO server, with the bucket "runs". The variable MINIO names its program."""
-    sys.path.append(str(Path(__file__).parent.parent))
-    from tests.cloud.servers import Minio
-
     with tempfile.TemporaryDirectory() as folder:
         (server := Minio(os.environ["MINIO"], folder)).start()
         try:
@@ -220,7 +241,7 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (stalls, restores, steps, resumes, growth)}
+    parts = {part.__name__: part for part in (stalls, uploads, restores, steps, resumes, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     for name in parser.parse_args().only:

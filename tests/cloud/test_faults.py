@@ -147,7 +147,7 @@ def test_on_sigterm_the_upload_of_a_keras_file_gives_way_to_the_state(
 
 
 def trains_slowly(folder, url, options):
-    slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: time.sleep(0.2))
+    slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.2))
     on_own_machine(folder, url, options, others=[slow], save_best_only=True, upload_deadline=3)
 
 

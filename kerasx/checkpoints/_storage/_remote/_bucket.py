@@ -54,7 +54,11 @@ class Bucket(Storage):
         _scratch.keep_only(self.driver.url(folder), stamps)
         # What has been put below the folder may not be in the bucket yet.
         start, inner = f"{folder}/".lstrip("/"), list(self._names) if self.uploader.claims else []
-        ways = (n.removeprefix(start) for n in inner if n != folder and n.startswith(start) and self._names[n])
+        ways = (
+            n.removeprefix(start)
+            for n in inner
+            if n != folder and n.startswith(start) and self._names[n]
+        )
         return {*stamps, *(f"{way.partition('/')[0]}/" for way in ways)}
 
     def has_file(self, key: str) -> bool:
