@@ -17,6 +17,7 @@ from kerasx import KerasxWarning, checkpoints
 from kerasx.checkpoints import _reading
 from kerasx.checkpoints._saved_run import one_run
 from kerasx.checkpoints._storage._remote import _driver, _scratch, _uploader
+from kerasx.checkpoints._storage._remote._bucket import Bucket
 from tests.cloud.runs import mostly_frozen, new_machine, on_own_machine, run, stock
 from tests.distribute.test_distribute import results_of, start_pair
 from tests.drop_in.scripts import files_in
@@ -80,11 +81,16 @@ def test_the_system_s_cleaner_costs_no_object(minio, s3, bucket, epoch):
     assert epochs_in(url, minio.options) == [4, 5, 6]
 
 
-def test_what_is_uploaded_is_what_was_written(minio, s3, bucket):
+def test_what_is_uploaded_is_what_was_written(minio, s3, bucket, monkeypatch):
+    def noting(self, staged, target, names):
+        written.update({f"{target}/{name}": (staged / name).read_bytes() for name in names})
+        put_folder(self, staged, target, names)
+
+    written, put_folder = {}, Bucket.put_folder
+    monkeypatch.setattr(Bucket, "put_folder", noting)
     run(f"{bucket}/run", minio.options, model=mostly_frozen())
-    copies = _scratch.folder(bucket.replace("://", "-"))
-    for key in s3.glob(f"{bucket}/run/*/*.*"):
-        assert (copies / key.partition("/")[2]).read_bytes() == s3.cat(key)
+    found = {f"s3://{key}": s3.cat(key) for key in s3.glob(f"{bucket}/run/epoch-*/*")}
+    assert len(found) == 6 and found.items() <= written.items()
 
 
 def test_sigterm_uploads_the_last_state_within_the_deadline(minio, relay, bucket, tmp_path):

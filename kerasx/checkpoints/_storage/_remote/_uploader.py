@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import json
+import re
 import threading
 import time
 import uuid
@@ -22,6 +23,9 @@ from kerasx.checkpoints._storage._remote._path import BucketPath
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 # Training waits while more Keras files than this are waiting, if they are also larger than this.
 _BACKLOG_FILES, _BACKLOG_BYTES = 4, 1 << 30
+# A smaller file is downloaded again as quickly as its stamp is asked for.
+_WORTH_A_COPY = 1 << 20
+_PART_OF_STATE = re.compile(r"(-step-\d+|pieces-[ab])/")
 # This is the order of the changes when time is short.
 _NEEDED, _KERAS_FILE, _POSTPONED, _DELETION = range(4)
 
@@ -60,6 +64,7 @@ class Uploader:
 
     def __init__(self, driver: Driver) -> None:
         self.claims: list[BucketClaim] = []
+        # These objects may be in the bucket. None stands for a stamp that isn't known.
         self.stamps: dict[str, Stamp | None] = {}
         self.postponed: dict[str, set[str]] = {}
         self.is_idle, self._is_urgent = threading.Event(), threading.Event()
@@ -160,21 +165,23 @@ class Uploader:
             return False
 
     def _carry_out_round(self) -> None:
-        for key, upload in self._round.items():
-            self._under_way.update(upload.files if upload else [key])
-        for claim in self.claims:
-            self._write_lock(claim, self._check_claims)
+        # A lone file is whole or absent, so only the parts of states can be left over.
+        keys = {key for each in self._round.values() if each for key in each.files}
+        keys |= self._round.keys() & self.stamps.keys()
+        if parts := set(filter(_PART_OF_STATE.search, keys)):
+            self._under_way |= parts
+            for claim in self.claims:
+                self._write_lock(claim, self._check_claims)
         while self._round:
             if (is_urgent := self._is_urgent.is_set()) and self._waiting:
                 raise _Overtaken  # There may be time for only one state, which must be the last.
-            key, upload = min(
-                self._round.items(), key=self._rank if is_urgent else lambda n: not n[1]
-            )
+            order = self._rank if is_urgent else lambda change: change[1] is None
+            key, upload = min(self._round.items(), key=order)
             # The last of several files vouches for the others, so an older one of its name must go.
-            if not upload or (len(upload.files) > 1 and self.stamps.get(key)):
+            if key in self.stamps and (not upload or len(upload.files) > 1):
                 self._check_claims()
                 self._driver.delete(key)
-                self.stamps[key] = None
+                del self.stamps[key]
                 _scratch.drop_copy(self._driver.url(key))
             if upload:
                 self._upload(upload)
@@ -191,25 +198,25 @@ class Uploader:
 
         for key, file in upload.files.items():
             self._write(key, file, self._check_claims, watch)
-        for key, file in () if upload.spare_bytes else upload.files.items():
-            with contextlib.suppress(OSError):  # The copy only spares a download.
-                _scratch.keep_copy(self._driver.url(key), self.stamps[key], file)
+            with contextlib.suppress(OSError):
+                if not upload.spare_bytes and file.stat().st_size >= _WORTH_A_COPY:
+                    self.stamps[key] = self._driver.stamp(key)
+                    _scratch.keep_copy(self._driver.url(key), self.stamps[key], file)
 
     def _write(self, key: str, file: Path, check: Callable[[], None], watch: Any = None) -> None:
         """Should another process take over and write first, the condition fails this upload."""
+        stamp = self._driver.stamp(key) if key in self.stamps else None
         while True:
             check()
-            known = self.stamps.get(key)
+            self.stamps[key] = None
+            condition = self._driver.condition(stamp) if self._has_conditions else {}
             try:
-                condition = self._driver.condition(known) if self._has_conditions else {}
-                self._driver.upload(key, file, condition, watch)
-                self.stamps[key] = self._driver.stamp(key)
-                return
+                return self._driver.upload(key, file, condition, watch)
             except (BucketError, FileNotFoundError):
                 if not file.is_file():
                     raise _scratch.lost(self._driver.url(key)) from None
-                self.stamps[key] = self._driver.stamp(key)
-                if self.stamps[key] == known:
+                before, stamp = stamp, self._driver.stamp(key)
+                if stamp == before:
                     if not condition:
                         raise
                     self._has_conditions = False  # Some stores refuse any condition.
