@@ -274,6 +274,7 @@ class ModelCheckpoint(FitCallback):
         # A subclass may read its Keras files.
         if needs_gate(self) and (place := self._destination):
             files = [place.record.best_file, *place.record.best_and_newest_file]
+            files, place.writer.has_subclass = [*files, *place.record.other_files], True
             place.writer.folder.fill(place.filepath.root / name for name in files if name)
 
     def _epoch_begun(self) -> None:

@@ -68,6 +68,7 @@ class Destination:
             saved.files,
             [*dict.fromkeys([*saved.earlier_states, *ends])],
         )
+        own.other_files = saved.other_files
         # After a stop within an epoch, Keras has still ended that epoch, and its files are newer.
         for name, version in self.files.last_written():
             is_newer = version.state == state and version != own.files.get(name)
@@ -84,7 +85,7 @@ class Destination:
         self.schedule.batches_since_save = saved.batches_since_save
         own = self.record
         own.files, own.earlier_states = saved.files, saved.earlier_states
-        own.best = self.threshold
+        own.other_files, own.best = saved.other_files, self.threshold
         if own.metadata is None:
             own.metadata = saved.metadata
         elif changes := _changes("metadata", saved.metadata, own.metadata):

@@ -34,7 +34,7 @@ class KerasFileWriter:
     """
 
     def __init__(self, store: WritableStore, files: RecordedFiles) -> None:
-        self.phase = 0
+        self.phase, self.has_subclass = 0, False
         self.unwritten: Callable[[Arrays], None] | None = None
         self.await_saves: Callable[[], None] = lambda: None
         self._store, self._files = store, files
@@ -141,5 +141,12 @@ class KerasFileWriter:
         for name in held - self._at_hand:
             self.folder.drop(self.folder.local / name)
 
-    def send_files_of_subclass(self) -> None:
-        self.folder.send_others(but=(self.folder.local / name for name in self._new))
+    def follow_callbacks(self, record: Record) -> None:
+        """Forgets the files that callbacks have moved, and sends those that a subclass added."""
+        paths = {name: self.folder.local / name for name in self._new}
+        # Only a subclass knows the temporary folder. Else a file that is missing there is an error.
+        if not self.unwritten and (self.has_subclass or not self.folder.is_temporary):
+            for name in [name for name, path in paths.items() if not path.exists()]:
+                del self._new[name], record.files[name]
+        sent = filter(None, map(self.name_of, self.folder.send_others(but=paths.values())))
+        record.other_files = list(dict.fromkeys([*record.other_files, *sent]))

@@ -17,9 +17,9 @@ from kerasx.checkpoints._storage import _checksums, _format, _paths, _recipes
 from kerasx.checkpoints._storage._format import DamagedError, State
 from kerasx.checkpoints._storage._paths import AnyPath
 from kerasx.checkpoints._storage._record import FileVersion, Record
-from kerasx.checkpoints._storage._store import KEPT, Store, age_of, is_state
+from kerasx.checkpoints._storage._store import KEPT, Store, age_of, is_state, is_state_name
 
-Fault = Literal["missing", "damaged", "outdated", "replaced or altered"]
+Fault = Literal["missing", "damaged", "outdated", "replaced", "replaced or altered"]
 
 # A Keras file gets its name before its state is saved, so this file lists it first.
 WRITTEN = "written.json"
@@ -31,15 +31,16 @@ class RecordedFiles:
 
     def __init__(self, store: Store, root: AnyPath) -> None:
         self._store, self._storage, self.root = store, store.storage, root
+        self.lost: set[str] = set()  # These files could not be written again.
         self._noted: list[tuple[str, FileVersion]] | None = None
 
     # Reading
 
-    def fault(self, name: str, version: FileVersion) -> Fault | None:
+    def fault(self, name: str, record: Record) -> Fault | None:
         """What is wrong with a file. One that is newer than the newest state is in order."""
         if not (found := self.checksum_of(path := self.root / name)):
             return "missing"
-        if found == version.checksum:
+        if found == (version := record.files[name]).checksum:
             return None
         if noted := [each for _, each in self.last_written() if each.checksum == found]:
             is_ahead = age_of(noted[-1].state) >= age_of(self._store.states()[-1])
@@ -47,8 +48,18 @@ class RecordedFiles:
         if not is_sound(path):
             return "damaged"
         if not version.checksum:
-            return None
-        return "outdated" if found in self._recorded_checksums else "replaced or altered"
+            state = name == record.best_file and record.best_state
+            return "outdated" if state and self._is_of_phase_before(state, name, found) else None
+        if found in self._recorded_checksums:
+            return "outdated"
+        # Only a `.keras` file has checksums of its own, which tell another model from damage.
+        return "replaced" if path.suffix == ".keras" else "replaced or altered"
+
+    def _is_of_phase_before(self, state: str, name: str, checksum: str) -> bool:
+        """Whether a file is one that format 3 has kept for an earlier phase."""
+        folders = (n for n in self._store.folder.glob(f"{KEPT}/*") if is_state_name(n.name))
+        earlier = (each for each in folders if age_of(each).phase < age_of(state).phase)
+        return any(self.checksum_of(each / name) == checksum for each in earlier)
 
     def last_written(self) -> list[tuple[str, FileVersion]]:
         """A writer keeps its own list, but a reader must see what a running job has added."""
@@ -179,7 +190,7 @@ class RecordedFiles:
             for version in in_place[-1:]:
                 self.keep(name, version, [version.state])
             if is_users:
-                copy = self._store.folder / f"replaced-{found}-{path.name}"
+                copy = self._store.folder / f"replaced-{self._model_in(path)}-{path.name}"
                 self._storage.copy(path, copy, self._store.folder)
                 # Earlier formats can't tell their own last file from a user's.
                 if all(each.checksum for each in lasting):
@@ -190,15 +201,26 @@ class RecordedFiles:
         if not wanted:
             make_room()
             self.delete([name])
-        elif self.write_again(name, wanted, make_room) and not (is_own or is_users):
+        elif not self.write_again(name, wanted, make_room):
+            self.lost |= set() if is_users or found in noted else {name}
+        elif not (is_own or is_users):
             return "damaged" if found else "missing"
         return None
+
+    def _model_in(self, path: AnyPath) -> str | None:
+        """A checksum without the date, so that a script's reruns leave one copy of its model."""
+        file = _paths.fetch(path)
+        with contextlib.suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(file) as archive:
+            return f"{archive.getinfo('model.weights.h5').CRC:08x}"
+        return self.checksum_of(path)
 
     def _expected(self, name: str, version: FileVersion, found: str | None) -> str | None:
         """A version without a checksum is its kept copy, or else the sound file in its place."""
         if version.checksum or (copy := self.kept_copy(name, version)).is_file():
             return version.checksum or self.checksum_of(copy)
-        return found if found and is_sound(self.root / name) else "lost"
+        if not found or self._is_of_phase_before(version.state, name, found):
+            return "lost"
+        return found if is_sound(self.root / name) else "lost"
 
 
 def is_inside(name: str) -> bool:

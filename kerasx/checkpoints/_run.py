@@ -151,24 +151,30 @@ class Run:
             _keras.print_message(line)
 
     def write_lost_best_files(self) -> None:
-        """A state of formats 1 to 3 has no recipe, so its file is written by way of the model."""
-        for each in self.destinations if _processes.count() == 1 else ():
-            name, store, record = each.record.best_file, each.store, each.record
-            version = record.files.get(name or "")
-            if not (name and version and record.best_state) or version.checksum:
-                continue
-            path = store.folder / record.best_state
-            if (
-                _store.age_of(path).phase == each.writer.phase
-                and _store.is_state(path)
-                and each.files.fault(name, version)
-            ):
-                with contextlib.suppress(CheckpointError):
-                    (state := State.open(path)).verify()
-                    _model_state.restore(
-                        self._model, state.content["model"], state.read_arrays(), True, False
+        """Writes by way of the model what has no recipe, as in formats 1 to 3. Or else it warns."""
+        for each in self.destinations:
+            if (name := each.record.best_file) and name in each.files.lost:
+                if not (fault := each.files.fault(name, each.record)):
+                    continue
+                if _processes.count() > 1 or not self._write_from_best_state(each, name):
+                    warn(
+                        f"{each.filepath.root / name} is {fault}, and its state is gone or "
+                        "damaged. It stays so until the run has a new best."
                     )
-                    each.writer.replace(self._model, name, each.weights_only)
+
+    def _write_from_best_state(self, destination: Destination, name: str) -> bool:
+        path = destination.store.folder / (destination.record.best_state or "")
+        if not _store.is_state(path) or _store.age_of(path).phase != destination.writer.phase:
+            return False
+        try:
+            (state := State.open(path)).verify()
+            _model_state.restore(
+                self._model, state.content["model"], state.read_arrays(), True, False
+            )
+        except CheckpointError:
+            return False
+        destination.writer.replace(self._model, name, destination.weights_only)
+        return True
 
     def keep_keras_files(self) -> None:
         """Keeps the files that those for the rest of a stopped epoch may replace."""
@@ -188,6 +194,9 @@ class Run:
 
         Returns whether there was any.
         """
+        # A run that overwrites another takes its place in all the stores with its first save.
+        is_first = not self._saved and any(each.is_due for each in self.destinations)
+        everywhere |= is_first and self.destinations[0].resume == "overwrite"
         for each in self.destinations:
             has_it = self._saved.get(each.store.folder) == name
             each.is_due = (each.is_due or everywhere) and not has_it
@@ -197,7 +206,7 @@ class Run:
         arrays: Arrays = {}
         content = capture(arrays)
         for each in self.destinations:
-            each.writer.send_files_of_subclass()
+            each.writer.follow_callbacks(each.record)
         sealed = [each.seal(name) for each in self.destinations]
         self._saved.update({each.store.folder: name for each in due})
         sharded = {key: arrays.pop(key) for key in list(arrays) if _sharded.is_sharded(arrays[key])}
@@ -302,7 +311,7 @@ class Run:
         """Waits until all that the `fit` has written is safe."""
         self.wait()
         for each in self.destinations if _processes.is_chief() else ():
-            each.writer.send_files_of_subclass()
+            each.writer.follow_callbacks(each.record)
             each.writer.send(each.writer.take_new_files(), each.record)
             each.finish_overwriting(each.record)
         self.storage.wait(stopped_at)

@@ -35,11 +35,18 @@ def keras_file_faults(store: Store, is_running: bool, only_best: bool) -> Iterat
     if not (newest := store.newest_record()):
         return
     files, record = RecordedFiles(store, store.root), newest[1]
-    for name, version in record.files.items():
-        # A rewind may go back to a time whose best state is gone.
-        is_best = name == record.best_file and is_state(store.folder / (record.best_state or ""))
+    for name in record.files:
+        is_best = name == record.best_file
         with contextlib.suppress(FileNotFoundError):
-            fault = (is_best or not only_best) and files.fault(name, version)
+            fault = (is_best or not only_best) and files.fault(name, record)
+            # A script may well save its model under the name of its checkpoint.
+            if fault == "replaced" and not only_best:
+                continue
             if fault == "damaged" or (fault and not is_running and (is_best or fault != "missing")):
-                remedy = "; the next start writes it again" * is_best
-                yield f"{store.root / name} is {fault}{remedy}"
+                is_kept = is_state(store.folder / (record.best_state or ""))
+                remedy = (
+                    "; the next start writes it from its state"
+                    if is_kept
+                    else ", and its state is gone"
+                )
+                yield f"{store.root / name} is {fault}{remedy * is_best}"

@@ -11,7 +11,7 @@ from kerasx.callbacks import ModelCheckpoint
 from tests.cloud.runs import new_machine
 from tests.fixtures import frozen, phases
 from tests.fixtures.within_epoch import train
-from tests.support import BACKEND, ROOT, same_on_every_backend
+from tests.support import BACKEND, ROOT, At, Crash, same_on_every_backend
 
 # These are the losses that kerasx 0.1.0 had when it was never stopped.
 LOSSES = {
@@ -68,3 +68,23 @@ def test_a_best_file_without_a_recipe_is_written_again_through_the_model(place, 
     expected = phases.train(keras.callbacks.ModelCheckpoint, "stock", Path)
     found = phases.train(ModelCheckpoint, place("run"), lambda _: place.pull("run") / "best.keras")
     assert found == expected
+
+
+@same_on_every_backend
+def test_an_earlier_phase_s_file_is_not_taken_for_a_later_one_s(place, command):
+    place.copy_in(ROOT / "tests/fixtures/format-3-phases/folder", "run")
+    kept, best = "run/best.keras.state/kept", "run/best.keras"
+    place.write(
+        "run/then.keras", place.read(f"{kept}/phase-02-epoch-0001-step-00000018/best.keras")
+    )
+    place.remove(f"{kept}/phase-02-epoch-0001-step-00000018/best.keras")
+    place.write(best, place.read(f"{kept}/epoch-0003-step-00000012/best.keras"))
+    assert "best.keras is outdated" in command("verify", place("run"), status=1)
+    with pytest.raises(Crash):
+        phases.train(
+            ModelCheckpoint, place("run"), lambda _: place.pull("run") / "best.keras", At(batch=1)
+        )
+    found, expected = (
+        keras.models.load_model(place.pull("run") / n) for n in ("best.keras", "then.keras")
+    )
+    assert found.get_weights()[1] == expected.get_weights()[1]

@@ -14,6 +14,7 @@ import pytest
 from kerasx import KerasxWarning, _keras, checkpoints
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.checkpoints import _keras_file
+from kerasx.checkpoints._storage._writable_store import WritableStore
 from kerasx.checkpoints._storage._writer import Writer
 from tests.cloud.runs import mostly_frozen, new_machine, run, size_of, stock
 from tests.drop_in.scripts import files_in
@@ -22,9 +23,11 @@ from tests.support import (
     Crash,
     X,
     Y,
+    crash,
     in_process,
     kill,
     linear,
+    outcome,
     restart,
     same_on_every_backend,
     stop_at,
@@ -76,7 +79,8 @@ def test_a_user_s_own_model_under_the_name_is_copied_aside(place, command):
     best = place.read("run/best.keras")
     linear(7).save("mine.keras")
     place.write("run/best.keras", mine := Path("mine.keras").read_bytes())
-    assert "best.keras is replaced" in command("verify", url, status=1)
+    assert "best.keras is replaced" in command("show", url)
+    command("verify", url)
     new_machine()
     with pytest.warns(KerasxWarning, match="not the file that this run wrote.*replaced-"):
         run(url, None, **BEST)
@@ -92,6 +96,61 @@ def test_what_a_script_saves_between_its_fits_stays(place):
     place.write("run/best.keras", mine := Path("mine.keras").read_bytes())
     run(url, None, model=model, **BEST)
     assert place.read("run/best.keras") == mine
+
+
+@same_on_every_backend
+def test_a_best_file_whose_state_is_gone_too_is_named(place, command):
+    run(url := place("run/best.keras"), None, epochs=5, **BEST)
+    state = "best.keras.state/epoch-0004-step-00000008"
+    for name in ("best.keras", f"{state}/state.json", f"{state}/arrays.safetensors"):
+        place.remove(f"run/{name}")
+    assert "best.keras is missing, and its state is gone" in command("verify", url, status=1)
+    new_machine()
+    with pytest.warns(KerasxWarning, match="best.keras is missing, and its state is gone"):
+        run(url, None, **BEST)
+
+
+@same_on_every_backend
+def test_a_subclass_may_move_its_file_and_add_to_one_of_its_own(place, command):
+    class Packing(ModelCheckpoint):
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs)
+            (path := Path(self._get_file_path(epoch, None, logs))).rename(f"{path}.packed")
+            with path.with_name("epochs.txt").open("a") as file:
+                file.write(str(epoch))
+
+    for epochs in (2, 4):
+        new_machine()
+        save = Packing(place("run/m.keras"), "loss")
+        linear().fit(X, Y, epochs=epochs, callbacks=[save], verbose=0)
+    assert [name for name in place.names("run") if "/" not in name] == [
+        "epochs.txt",
+        "m.keras.packed",
+    ]
+    assert place.read("run/epochs.txt") == b"0123"
+    command("verify", place("run"))
+
+
+@same_on_every_backend
+def test_an_overwrite_of_two_checkpoints_counts_for_both_with_its_first_state(place, monkeypatch):
+    def fit(seed, *others, **saving):
+        new_machine()
+        often = ModelCheckpoint(place("run/often.keras"), **saving)
+        seldom = ModelCheckpoint(place("run/seldom.keras"), save_freq=5, **saving)
+        (model := linear(seed)).fit(X, Y, 20, 3, 0, [often, seldom, *others])
+        return outcome(model)
+
+    def only_the_first(store, *arguments):
+        return add(store, *arguments) if "often" in store.folder.name else crash()
+
+    fit(0)
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        add = WritableStore.add
+        patch.setattr(WritableStore, "add", only_the_first)
+        fit(1, resume="overwrite")
+    assert checkpoints.current_epoch(place("run")) == 1
+    (expected := linear(1)).fit(X, Y, 20, 3, 0)
+    assert fit(1) == outcome(expected)
 
 
 class Shrink(keras.callbacks.Callback):

@@ -175,6 +175,17 @@ def test_a_server_that_never_answers_is_an_error_within_seconds(relay, bucket, m
     is_over.set()
 
 
+def test_a_slow_transfer_that_takes_every_connection_is_no_outage(relay, s3, bucket, monkeypatch):
+    monkeypatch.setattr(_driver, "_PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(_driver, "_ANSWER_SECONDS", 2)
+    relay.on_data = lambda data: data.startswith(b"PUT") and time.sleep(4)
+    relay.options["config_kwargs"]["max_pool_connections"] = 1
+    Path("file").write_text("slow")
+    driver = _driver.Driver("s3", bucket.removeprefix("s3://"), relay.options)
+    driver.upload("key", Path("file"), {}, None)
+    assert s3.cat(f"{bucket}/key") == b"slow"
+
+
 @pytest.mark.parametrize("fault", ["NoSuchUpload", "NotImplemented"])
 def test_a_dropped_upload_and_a_store_without_conditions(minio, s3, bucket, monkeypatch, fault):
     put, count = type(s3)._put_file, itertools.count()

@@ -33,6 +33,8 @@ class Record:
     best_state: str | None = None
     best_file: str | None = None
     files: dict[str, FileVersion] = dataclasses.field(default_factory=dict)
+    # A subclass has written these to a bucket, and may add to them after a restart.
+    other_files: list[str] = dataclasses.field(default_factory=list)
     batches_since_save: int = 0
     # This says whether the state that holds the record was also meant for this destination's store.
     was_due: bool = False

@@ -69,7 +69,7 @@ class Store:
         self.folder, self.storage = folder, _paths.storage_of(folder)
         self.origin_file = folder / ORIGIN
         self._opened: dict[AnyPath, State] = {}
-        self._is_replacing = False
+        self.is_replaced = False
 
     @property
     def root(self) -> AnyPath:
@@ -92,7 +92,7 @@ class Store:
             return [path for path in paths if age_of(path) <= age_of(rewind["to"])]
         old = self.replaced_states()
         # A run that is to be overwritten counts until the new one has a state.
-        return [path for path in paths if path not in old] or ([] if self._is_replacing else paths)
+        return [path for path in paths if path not in old] or ([] if self.is_replaced else paths)
 
     def replaced_states(self) -> list[AnyPath]:
         """The states that `resume="overwrite"` has found. A new state may have taken a name."""
@@ -194,7 +194,11 @@ def sound_states(paths: Iterable[AnyPath]) -> Iterator[State]:
 
 def states_of_one_run(stores: Iterable[Store]) -> list[AnyPath]:
     """The states in all the stores, oldest first. They must belong together."""
-    paths, runs = [], {}
+    paths, runs, stores = [], {}, list(stores)
+    # An overwrite counts in all its stores once one of them has a state of the new run.
+    for store in (each for each in stores if each.notes.get("replacing")):
+        newest = (state for other in stores for state in other.readable(other.states()[-1:]))
+        store.is_replaced |= store.notes["replacing"]["run"] in [n.content["run"] for n in newest]
     for store in stores:
         states = store.states_so_far()
         paths += states

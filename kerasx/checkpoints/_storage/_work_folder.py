@@ -53,12 +53,13 @@ class WorkFolder:
                     raise _scratch.lost(stored) from None
                 self._storage.put(staged, stored, can_wait)
 
-    def send_others(self, but: Iterable[Path] = ()) -> None:
+    def send_others(self, but: Iterable[Path] = ()) -> list[Path]:
         """Uploads what other code has written here, which would else be lost with the folder."""
-        for path in set(self.local.rglob("*")) - set(but) if self.is_temporary else ():
-            is_finished = path.is_file() and _commit.TEMPORARY not in str(path)
-            if is_finished and self._known.get(path) != _status(path):
-                self.send(path)
+        paths = sorted(set(self.local.rglob("*")) - set(but)) if self.is_temporary else []
+        files = (each for each in paths if each.is_file() and _commit.TEMPORARY not in str(each))
+        for path in (changed := [each for each in files if self._known.get(each) != _status(each)]):
+            self.send(path)
+        return changed
 
     def drop(self, local: Path) -> None:
         """Frees the room of a file that has been sent."""

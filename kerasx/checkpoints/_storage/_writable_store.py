@@ -66,7 +66,7 @@ class WritableStore(Store):
 
     def begin_to_replace(self, run: str) -> None:
         """Passes over the states from now on, as others will once that run has a state."""
-        self._is_replacing = True
+        self.is_replaced = True
         if names := [path.name for path in self.all_states()]:
             self.note(replacing={"run": run, "states": names})
 

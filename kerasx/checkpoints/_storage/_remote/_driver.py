@@ -46,6 +46,7 @@ class Driver:
     protocol: str
     host: str
     options: dict[str, Any] = dataclasses.field(repr=False)
+    _time_outs: int = dataclasses.field(default=0, compare=False)
 
     def __post_init__(self) -> None:
         import fsspec
@@ -140,11 +141,19 @@ class Driver:
 
     @functools.cached_property
     def _files(self) -> Any:
+        return self._connect()
+
+    @functools.cached_property
+    def _prober(self) -> Any:
+        """A client of its own, since a large transfer takes all the connections of the other."""
+        return self._connect(skip_instance_cache=True)
+
+    def _connect(self, **options: Any) -> Any:
         import fsspec
 
-        return fsspec.url_to_fs(f"{self.url()}/", **{**self.options, "use_listings_cache": False})[
-            0
-        ]
+        return fsspec.url_to_fs(
+            f"{self.url()}/", **self.options | options | {"use_listings_cache": False}
+        )[0]
 
     def _path(self, key: str) -> str:
         return f"{self._files._strip_protocol(f'{self.url()}/').rstrip('/')}/{key}".rstrip("/")
@@ -184,11 +193,13 @@ class Driver:
             if watch:
                 watch()
             if time.monotonic() > heard_at + _PROBE_SECONDS:
+                seconds = _ANSWER_SECONDS << min(self._time_outs, 3)
                 try:
-                    self._files.info(f"{self._path(key)}.probe", timeout=_ANSWER_SECONDS)
+                    self._prober.info(f"{self._path(key)}.probe", timeout=seconds)
                 except TimeoutError:
                     if not running.done():
-                        raise TimeoutError(f"no answer in {_ANSWER_SECONDS} seconds") from None
+                        self._time_outs += 1  # The link may only be full, so the next waits longer.
+                        raise TimeoutError(f"no answer in {seconds} seconds") from None
                 except Exception:
                     pass  # A refusal is an answer too.
                 heard_at = time.monotonic()
