@@ -33,7 +33,7 @@ from tests.checkpoints.tf2_models import (
     forked,
     small,
 )
-from tests.support import BACKEND, ROOT, files_under
+from tests.support import BACKEND, ROOT, files_under, same_on_every_backend
 
 OLD = ROOT / "tests/fixtures/tf2"
 PREDICTIONS = json.loads((OLD / "predictions.json").read_text())
@@ -64,6 +64,16 @@ def test_weights_and_adam_are_found_by_the_graph(name):
     if name != "branched" and (name, BACKEND) != ("sequences", "tensorflow"):
         model.train_on_batch(x, TARGETS)
         assert_predicts(model, f"{name} after a step", x)
+
+
+@same_on_every_backend
+def test_checkpoints_are_found_and_loaded_wherever_they_lie(place):
+    place.copy_in(OLD / "epochs", "old")
+    load_tf_weights(expected := small(), OLD / "epochs")
+    for path in ("old", "old/cp-010.ckpt"):
+        assert current_epoch(place(path)) == 10
+        assert str(load_tf_weights(model := small(), place(path)).path) == place("old/cp-010.ckpt")
+        np.testing.assert_equal(model.get_weights(), expected.get_weights())
 
 
 @pytest.mark.parametrize("age", ["", "legacy-"])
