@@ -11,8 +11,8 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import keras
 
 from kerasx._fit._callback import FitCallback
-from kerasx._fit._file_gate import needs_gate
 from kerasx._fit._hooks import Logs
+from kerasx._fit._watching import may_use_files
 from kerasx._messages import check_choice, check_int, check_positive, warn
 from kerasx.callbacks import _checkpoint_arguments
 from kerasx.callbacks._saver import Saver
@@ -93,6 +93,7 @@ class ModelCheckpoint(FitCallback):
     _PLUMBING = (
         *FitCallback._PLUMBING,
         *("_current_epoch", "_destination", "_first_filepath", "_is_save_point", "_models"),
+        "_monitor_op",
     )
 
     def __init__(
@@ -168,6 +169,7 @@ class ModelCheckpoint(FitCallback):
         check_choice("force_learning_rate", force_learning_rate, (True, False))
         self.force_learning_rate = bool(force_learning_rate)
         self._destination: Destination | None = None
+        self._monitor_op: Callable[[Any, Any], Any] | None = None
         self._is_save_point = False
         self._current_epoch: int | None = None  # The epoch is None outside the epochs of a `fit`.
         # These are the models on which this callback has started a `fit`.
@@ -190,13 +192,17 @@ class ModelCheckpoint(FitCallback):
     @property
     def monitor_op(self) -> Callable[[Any, Any], Any] | None:
         """Tells whether its first value is better than its second. None if that isn't known."""
+        if self._monitor_op:
+            return self._monitor_op
         is_inferred = self.mode == "auto" and self.model is not None
         mode = infer_mode(self.model, self.monitor) if is_inferred else self.mode
         return {"min": keras.ops.less, "max": keras.ops.greater}.get(mode or "auto")
 
     @monitor_op.setter
     def monitor_op(self, is_better: Callable[[Any, Any], Any] | None) -> None:
-        self.mode = "auto" if is_better is None else "min" if is_better(0.0, 1.0) else "max"
+        # The values lie far apart, as the function may ask for a margin.
+        self.mode = "auto" if is_better is None else "min" if is_better(1.0, 1e30) else "max"
+        self._monitor_op = is_better
 
     def saved_epochs(self, model: keras.Model) -> int:
         """The epoch at which a `fit` of `model` would go on, by the names of the files alone."""
@@ -272,13 +278,23 @@ class ModelCheckpoint(FitCallback):
     def _ready(self) -> None:
         self._models.add(self._fit.model)
         # A subclass may read its Keras files.
-        if needs_gate(self) and (place := self._destination):
+        if may_use_files(self) and (place := self._destination):
             files = [place.record.best_file, *place.record.best_and_newest_file]
             files, place.writer.has_subclass = [*files, *place.record.other_files], True
             place.writer.folder.fill(place.filepath.root / name for name in files if name)
 
     def _epoch_begun(self) -> None:
         self._current_epoch = self._fit.clock.epoch
+
+    def _follow_own_attributes(self) -> None:
+        """A script or a subclass may set these at any time, as with Keras's class."""
+        place = self._place
+        place.save_best_only, place.verbose = self.save_best_only, self.verbose
+        place.record.switch_to(self.monitor)
+        place.record.mode = place.record.mode if self.mode == "auto" else self.mode
+        names = ("_is_improvement", "monitor_op")
+        is_own = any(getattr(type(self), n) is not getattr(ModelCheckpoint, n) for n in names)
+        place.is_improvement = self._is_improvement if is_own or self._monitor_op else None
 
     def _stepped(self) -> None:
         # Keras counts a short last execution as a whole one, and so do its files' names.
@@ -317,6 +333,7 @@ class ModelCheckpoint(FitCallback):
             self._judge_between_saves(epoch, fit.last_batch, logs or {})
 
     def _judge_between_saves(self, epoch: int, batch: int | None, logs: Logs) -> None:
+        self._follow_own_attributes()
         value = self._place.monitored(self.model, logs)
         if value is None or not self._place.is_better(value):
             return
@@ -344,9 +361,7 @@ class ModelCheckpoint(FitCallback):
         self, epoch: int, batch: int | None, logs: Logs | None, filepath: str
     ) -> bool:
         logs, place, values = logs or {}, self._place, _placeholders(epoch, batch, logs)
-        place.save_best_only, place.verbose = self.save_best_only, self.verbose
-        place.record.switch_to(self.monitor)
-        place.record.mode = place.record.mode if self.mode == "auto" else self.mode
+        self._follow_own_attributes()
         if self.save_best_only and not is_score(logs.get(self.monitor)):
             if self._is_scored_by_steps(self.monitor):
                 return False
@@ -384,7 +399,7 @@ class ModelCheckpoint(FitCallback):
         )
 
     def _may_write_late(self) -> bool:
-        return not needs_gate(self)  # A subclass may read the file in its next line.
+        return not may_use_files(self)  # A subclass may read the file in its next line.
 
     def _local(self, path: str | AnyPath) -> Path:
         """Returns where Keras writes a file: for a URL, in a folder from which it is uploaded."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -50,6 +51,8 @@ class Destination:
     verbose: int
     threshold: float | None
     limits: Limits = dataclasses.field(default_factory=Limits)
+    # This is a subclass's own way to compare a value with the best so far.
+    is_improvement: Callable[[float, float | None], Any] | None = None
     is_due: bool = False
     # This says whether a run that is to be overwritten is still the one that counts.
     has_yet_to_overwrite: bool = False
@@ -212,6 +215,8 @@ class Destination:
         return float(value) if self.record.mode else None
 
     def is_better(self, value: float) -> bool:
+        if self.is_improvement and not np.isnan(value):
+            return bool(self.is_improvement(value, self.record.best))
         if self.record.best is None or np.isnan(value):
             return not np.isnan(value)
         # The values are compared in float32, as Keras compares them.

@@ -11,14 +11,12 @@ import keras_tuner
 
 from kerasx import _keras
 from kerasx._fit._hooks import Logs
-from kerasx._model import _arrays, _places
+from kerasx._model import _places
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.callbacks._saver import Saver
 from kerasx.checkpoints._filepath import Filepath, escaped
 from kerasx.checkpoints._storage import _commit, _paths
 from kerasx.checkpoints._storage._paths import AnyPath
-from kerasx.checkpoints._storage._store import Store, readable_states
-from kerasx.data import Batches
 from kerasx.data._feed import Feed
 from kerasx.tuning._progress import Progress
 from kerasx.tuning._project import Project
@@ -93,8 +91,6 @@ class TrialCheckpoint(ModelCheckpoint):
                 return fit(*args, **kwargs)  # These are not Keras's arguments.
             names = list(inspect.signature(keras.Model.fit).parameters)[1:]
             arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-            if self._was_on_batches():
-                arguments = _with_batches(arguments)
             given = keras.tree.flatten(arguments.pop("callbacks", None) or [])
             callbacks = [each for each in given if each is not self]
             data = arguments.pop("x", None)
@@ -102,11 +98,6 @@ class TrialCheckpoint(ModelCheckpoint):
             return fit(data, callbacks=[*callbacks, self], **arguments)
 
         self.leave_fits = _keras.shadow(model, "fit", joined_fit)
-
-    def _was_on_batches(self) -> bool:
-        """Whether this `fit` goes on from a state in which arrays were served by `Batches`."""
-        states = Store(self._states / f"fit{self._fits}").states()
-        return any("Batches" in each.content["tracked"] for each in readable_states(states[-1:]))
 
     def _prepare(self) -> None:
         # A hypermodel's own loop can't be resumed, so only its best weights are kept.
@@ -183,16 +174,3 @@ class TrialCheckpoint(ModelCheckpoint):
         if self.best_score is None:
             return score == score
         return self._objective.better_than(score, self.best_score)
-
-
-def _with_batches(arguments: dict[str, Any]) -> dict[str, Any]:
-    """kerasx 0.1.0 trained on arrays in this way, and its trials go on as they began."""
-    parts = tuple(arguments.get(name) for name in ("x", "y", "sample_weight"))
-    leaves = [leaf for leaf in keras.tree.flatten(parts) if leaf is not None]
-    if not leaves or not all(map(_arrays.is_dense_rows, leaves)):
-        return arguments
-    if (split := arguments.pop("validation_split", 0)) and arguments.get("validation_data") is None:
-        parts, arguments["validation_data"] = _keras.split_for_validation(parts, split)
-    size, shuffle = arguments.get("batch_size") or 32, bool(arguments.get("shuffle", True))
-    others = {name: arguments[name] for name in arguments.keys() - {"y", "sample_weight"}}
-    return {**others, "x": Batches(*parts, batch_size=size, shuffle=shuffle)}

@@ -58,6 +58,16 @@ class ChangesItsMonitor:
         super().on_epoch_end(epoch, {"other": -logs["score"]})
 
 
+class WantsAMargin:
+    def _is_improvement(self, monitor_value, reference_value):
+        return reference_value is None or monitor_value < reference_value - 0.2
+
+
+class ComparesWithAMargin:
+    def on_train_begin(self, logs=None):
+        self.monitor_op = lambda new, best: new < best - 0.2
+
+
 class SavesAPart:
     def on_epoch_end(self, epoch, logs=None):
         whole = self.model
@@ -71,6 +81,7 @@ class SavesAPart:
     [
         *(Renames, NamesItself, SavesAnExtraFile, JudgesForItself, StartsLate),
         *(SavesAtItsOwnBatches, ChangesItsMonitor, SavesAPart),
+        *(WantsAMargin, ComparesWithAMargin),
     ],
 )
 @same_on_every_backend

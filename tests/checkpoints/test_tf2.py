@@ -72,7 +72,8 @@ def test_checkpoints_are_found_and_loaded_wherever_they_lie(place):
     load_tf_weights(expected := small(), OLD / "epochs")
     for path in ("old", "old/cp-010.ckpt"):
         assert current_epoch(place(path)) == 10
-        assert str(load_tf_weights(model := small(), place(path)).path) == place("old/cp-010.ckpt")
+        report = load_tf_weights(model := small(), place(path))
+        assert str(report.path) == place("old/cp-010.ckpt")
         np.testing.assert_equal(model.get_weights(), expected.get_weights())
 
 

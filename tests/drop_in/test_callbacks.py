@@ -215,6 +215,16 @@ def test_a_bar_that_each_epoch_makes_and_a_logger_are_left_alone():
 
 
 @same_on_every_backend
+def test_a_callback_is_restored_whatever_its_package():
+    logger = type("MetricsLogger", (Timer,), {"__module__": "wandb.integration.keras"})
+    for epochs in (1, 3):
+        restart()
+        callbacks = [ModelCheckpoint("run"), logger("")]
+        linear().fit(X, Y, epochs=epochs, callbacks=callbacks, verbose=0)
+    assert callbacks[1].epochs == 3
+
+
+@same_on_every_backend
 def test_a_container_that_would_lose_its_class_is_named():
     class Dating(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):

@@ -11,7 +11,6 @@ from kerasx._fit._fit import Fit
 from kerasx._messages import warn
 from kerasx._model import _generators, _optimizers
 from kerasx.checkpoints._state import _model_state, _tracking, _workers
-from kerasx.checkpoints._state._fingerprint import is_display
 from kerasx.checkpoints._state._history import History, storable
 from kerasx.checkpoints._state._tracking import Tracked
 from kerasx.checkpoints._state._trail import Trail
@@ -45,11 +44,7 @@ class Snapshot:
         self._has_warned_of_size = False
         self._fit, self._named = fit, set[str]()
         sources = [fit.source, fit.running and fit.running.validation_source]
-        found = [
-            each
-            for each in fit.callbacks
-            if not (isinstance(each, _NEVER_TRACKED) or is_display(each))
-        ]
+        found = [each for each in fit.callbacks if not isinstance(each, _NEVER_TRACKED)]
         found += [each for each in sources if isinstance(each, Feed)]
         self.ignored = set(map(id, ignored))
         items = [*listed, *(each for each in found if id(each) not in self.ignored)]
