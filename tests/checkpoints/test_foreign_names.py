@@ -46,6 +46,8 @@ def put(name):
         {"resnet_50": 0},
         {"3d_unet_64": 0},
         {"unet_weights_256": 0},
+        {"cv_1": 0, "cv_2": 0},
+        {"dropout_10": 0, "dropout_25": 0},
         {"fold_01": 0},
         {"fold_1": 0, "fold_2": 0},
         {"step_900": 0, "step_1000": 0},
@@ -58,8 +60,6 @@ def put(name):
         {"unet_256_30epochs": 30},
         {"unet_256_003": 3},
         {"fold-1-07": 7},
-        {"unet_256_9": 9, "unet_256_10": 10},
-        {"model_50": 50, "model_100": 100},
         {"weights.05.0.31": 5, "weights.12.0.29": 12},
         {"lr1e-05_epochs100_epoch4": 4, "lr1e-05_epochs100_epoch7": 7},
         {"cp [a]*-003": 3},
@@ -155,3 +155,11 @@ def test_listing_takes_as_much_work_for_each_file_of_many(suffix):
         return len(calls)
 
     assert calls_for(1000) < 11 * calls_for(100)
+
+
+@same_on_every_backend
+@pytest.mark.parametrize("suffix", ["", ".hdf5"])
+def test_a_filepath_says_that_a_bare_number_is_the_epoch(suffix):
+    for name in ("model_9", "model_10"):
+        put(name + suffix)
+    assert current_epoch("model_{epoch}.keras") == 10

@@ -130,7 +130,7 @@ def test_a_tracked_log_keeps_its_rows(append):
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet_50_epoch_{:02d}.keras", "2024-05-01_cp-{:03d}.h5", "m{}-0.5.weights.h5"]
+    "name", ["resnet_50_epoch_{:02d}.keras", "2024-05-01_cp-{:03d}.h5", "m{:02d}-0.5.weights.h5"]
 )
 def test_the_epoch_is_the_number_that_varies(name):
     for epoch in (1, 2, 10):

@@ -2,7 +2,9 @@ import errno
 import itertools
 import json
 import os
+import shutil
 import signal
+import stat
 import threading
 import time
 import warnings
@@ -78,6 +80,8 @@ def test_the_system_s_cleaner_costs_no_object(minio, s3, bucket, epoch):
     s3.get(f"{bucket}/run", "copy", recursive=True)
     assert files_in(Path("copy")) == files_in(Path("stock"))
     assert s3.cat(f"{bucket}/run/notes.csv") == b"mine"
+    shutil.rmtree(_scratch.folder(""))
+    assert stat.S_IMODE(_scratch.folder("").stat().st_mode) == 0o700
     assert epochs_in(url, minio.options) == [4, 5, 6]
 
 

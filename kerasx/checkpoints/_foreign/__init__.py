@@ -23,8 +23,10 @@ def at(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint]:
         return found
     # Beside a Keras file, a TensorFlow checkpoint with no epoch is more likely a pretrained model
     # than this run.
-    is_run = "epoch" in filepath.fields or (filepath.root / tf2_files.STATS).exists()
-    return [each for each in tf2_files.in_folder(filepath.root) if each.epoch] if is_run else []
+    has_epoch = "epoch" in filepath.fields
+    if not (has_epoch or (filepath.root / tf2_files.STATS).exists()):
+        return []
+    return [each for each in tf2_files.in_folder(filepath.root, has_epoch) if each.epoch]
 
 
 def in_folder(folder: AnyPath) -> list[Checkpoint]:
@@ -42,7 +44,7 @@ def _run_in(folder: AnyPath, template: str | None = None) -> list[Checkpoint]:
     if any(folder.glob("*.state")):  # The files may belong to another kerasx `filepath`.
         return []
     try:
-        found = _keras_files.numbered_in(folder)
+        found = _keras_files.numbered_in(folder, has_epoch=template is not None)
     except CheckpointError as error:
         if template is None:
             warn(f"The run doesn't go on from the files in {folder}. {error}")

@@ -36,14 +36,14 @@ def matching(filepath: Filepath, within_epochs: bool = False) -> list[Checkpoint
     return [checkpoint for _, checkpoint in sorted(found, key=lambda pair: pair[0])]
 
 
-def numbered_in(folder: AnyPath) -> list[Checkpoint]:
+def numbered_in(folder: AnyPath, has_epoch: bool = False) -> list[Checkpoint]:
     """A folder's Keras files that have a number in their names, oldest first.
 
     The epoch is 0 where the number may be something else.
     """
     found = []
     for family in _families(folder):
-        epochs = _numbering.epochs_in(list(family.values()))
+        epochs = _numbering.epochs_in(list(family.values()), has_epoch)
         if epochs or any(map(_numbering.has_count, family.values())) or len(family) > 1:
             numbered = zip(epochs or [0] * len(family), family, strict=True)
             found += [Checkpoint(epoch, None, {}, path) for epoch, path in numbered]

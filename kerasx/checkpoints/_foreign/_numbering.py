@@ -1,7 +1,6 @@
 """Reads epochs from files' names, which come here without their suffixes."""
 
 import collections
-import itertools
 import re
 from collections.abc import Iterable
 
@@ -39,8 +38,11 @@ def families(named: Iterable[tuple[AnyPath, str]]) -> list[dict[AnyPath, str]]:
     return list(found.values())
 
 
-def epochs_in(names: list[str]) -> list[int] | None:
-    """The epochs in the names of one family, or None unless the names say which they are."""
+def epochs_in(names: list[str], has_epoch: bool = False) -> list[int] | None:
+    """The epochs in the names of one family, or None unless the names say which they are.
+
+    With `has_epoch`, a `filepath` has said that one of the numbers is the epoch.
+    """
     texts, rows = family(names[0]), map(_NUMBER.findall, names)
     marked, varying, likely = [], [], []
     for index, column in enumerate(zip(*rows, strict=True)):
@@ -54,7 +56,7 @@ def epochs_in(names: list[str]) -> list[int] | None:
         elif not _OTHER.search(before):
             is_named = _is_named(before, after, column, is_first=not index)
             if len(set(numbers)) > 1:
-                is_count = _counts_up(numbers) and not _PART_OF_WORD.search(before)
+                is_count = has_epoch and not _PART_OF_WORD.search(before)
                 varying.append(numbers if is_named or is_count else None)
             elif is_named:
                 likely.append(numbers)
@@ -81,16 +83,6 @@ def _is_named(before: str, after: str, column: tuple[str, ...], is_first: bool) 
     is_padded = any(len(each) > 1 and each.startswith("0") for each in column)
     follows_word = bool(_CHECKPOINT.search(before)) and (is_first or before.endswith("#"))
     return not after[:1].isalpha() and (is_padded or follows_word)
-
-
-def _counts_up(numbers: list[int]) -> bool:
-    """Returns whether the numbers look like epochs.
-
-    Epochs follow one another, or come in fives. Sizes, such as 160 and 320, go by 16.
-    """
-    pairs = itertools.pairwise(sorted(set(numbers)))
-    in_fives = not any(each % 5 for each in numbers) and any(each % 16 for each in numbers)
-    return in_fives or any(high - low == 1 for low, high in pairs)
 
 
 def _numbers(name: str) -> list[int]:

@@ -54,7 +54,7 @@ def describe(path: AnyPath) -> Checkpoint:
     return next(found, Checkpoint(0, None, {}, path))
 
 
-def in_folder(folder: AnyPath) -> list[Checkpoint]:
+def in_folder(folder: AnyPath, has_epoch: bool = False) -> list[Checkpoint]:
     """Returns a folder's TensorFlow checkpoints, oldest first. An unknown epoch is 0."""
     if prefix_of(folder) == folder / _IN_SAVED_MODEL:
         [epoch] = _epochs([folder.name]) or [0]
@@ -63,11 +63,11 @@ def in_folder(folder: AnyPath) -> list[Checkpoint]:
     exports = (path.parent.parent for path in folder.glob(f"*/{_IN_SAVED_MODEL}.index"))
     paths += [path for path in exports if re.search(r"\d", path.name)]
     families = _numbering.families((path, path.name) for path in paths if prefix_of(path))
-    found = [each for family in families for each in _numbered(list(family))]
+    found = [each for family in families for each in _numbered(list(family), has_epoch)]
     return _with_stats(folder, [each for _, each in sorted(found, key=lambda pair: pair[0])])
 
 
-def _numbered(paths: list[AnyPath]) -> list[tuple[tuple[float, ...], Checkpoint]]:
+def _numbered(paths: list[AnyPath], has_epoch: bool) -> list[tuple[tuple[float, ...], Checkpoint]]:
     """Checkpoints whose names differ only in their numbers, each with its rank by age."""
     counter = _counter(paths)
     if counter:
@@ -75,19 +75,19 @@ def _numbered(paths: list[AnyPath]) -> list[tuple[tuple[float, ...], Checkpoint]
         steps = numbers if counter == "global_step" else [None] * len(paths)
         counted = zip(paths, numbers, steps, strict=True)
         return [((0, number), Checkpoint(0, step, {}, path)) for path, number, step in counted]
-    epochs = _epochs([path.name for path in paths]) or [0] * len(paths)
+    epochs = _epochs([path.name for path in paths], has_epoch) or [0] * len(paths)
     times = [_paths.time_of(_index_of(prefix_of(path) or path)) for path in paths]
     rows = zip(paths, epochs, times, strict=True)
     return [((epoch, 0, time), Checkpoint(epoch, None, {}, path)) for path, epoch, time in rows]
 
 
-def _epochs(names: list[str]) -> list[int]:
+def _epochs(names: list[str], has_epoch: bool = False) -> list[int]:
     """Returns the epochs in the names, or an empty list if the names don't show them.
 
     A bare number is the version of an export, and not an epoch.
     """
     try:
-        epochs = _numbering.epochs_in(names)
+        epochs = _numbering.epochs_in(names, has_epoch)
     except CheckpointError:
         return []
     return [] if names[0].isdigit() else epochs or []

@@ -53,12 +53,9 @@ class Bucket(Storage):
         self.uploader.stamps.update({posixpath.join(folder, n): stamps[n] for n in stamps})
         _scratch.keep_only(self.driver.url(folder), stamps)
         # What has been put below the folder may not be in the bucket yet.
-        start, inner = f"{folder}/".lstrip("/"), list(self._names) if self.uploader.claims else []
-        ways = (
-            n.removeprefix(start)
-            for n in inner
-            if n != folder and n.startswith(start) and self._names[n]
-        )
+        start = f"{folder}/".lstrip("/")
+        filled = [n for n in list(self._names) if self._names[n]] if self.uploader.claims else []
+        ways = (n.removeprefix(start) for n in filled if n != folder and n.startswith(start))
         return {*stamps, *(f"{way.partition('/')[0]}/" for way in ways)}
 
     def has_file(self, key: str) -> bool:

@@ -79,11 +79,9 @@ class Driver:
         found: dict[str, Stamp | None] = {}
         for entry in entries:
             # A folder's marker, or an object that has the folder's name, is listed too.
-            name = entry["name"].removeprefix(self._path(key))
-            if name.startswith("/") and Path(name := name.strip("/")).name == name not in (
-                "",
-                "..",
-            ):
+            way = entry["name"].removeprefix(self._path(key))
+            name = way.strip("/")
+            if way.startswith("/") and name == Path(name).name and name not in ("", ".."):
                 is_folder = entry["type"] == "directory"
                 found[name + "/" * is_folder] = None if is_folder else _stamp(entry)
         return found
@@ -109,7 +107,7 @@ class Driver:
         return {}
 
     def upload(
-        self, key: str, file: Path, condition: dict[str, Any], watch: Callable[[], None]
+        self, key: str, file: Path, condition: dict[str, Any], watch: Callable[[], None] | None
     ) -> None:
         """Writes the object whole, or not at all. `watch` may end the upload by raising."""
         driver = self
@@ -151,9 +149,8 @@ class Driver:
     def _connect(self, **options: Any) -> Any:
         import fsspec
 
-        return fsspec.url_to_fs(
-            f"{self.url()}/", **self.options | options | {"use_listings_cache": False}
-        )[0]
+        options = {**self.options, **options, "use_listings_cache": False}
+        return fsspec.url_to_fs(f"{self.url()}/", **options)[0]
 
     def _path(self, key: str) -> str:
         return f"{self._files._strip_protocol(f'{self.url()}/').rstrip('/')}/{key}".rstrip("/")

@@ -19,7 +19,7 @@ _stamps: dict[str, Any] = {}
 
 
 def folder(name: str) -> Path:
-    (path := _own_folder(os.getpid()) / name).mkdir(parents=True, exist_ok=True)
+    (path := _own_folder() / name).mkdir(parents=True, exist_ok=True)
     return path
 
 
@@ -62,23 +62,30 @@ def keep_only(url: str, names: Collection[str]) -> None:
 
 
 def _place_of(url: str) -> Path:
-    return _own_folder(os.getpid()) / url.replace("://", "-")
+    return _own_folder() / url.replace("://", "-")
+
+
+def _own_folder() -> Path:
+    """Returns this process's folder, which is private again after a cleaner has taken it."""
+    if not (mark := _new_folder(os.getpid()) / _IN_USE).exists():
+        with contextlib.suppress(CheckpointError):  # Another thread may be doing the same.
+            mark.parent.mkdir(0o700, exist_ok=True)
+            # The mark comes once the lock is held, so that no other process finds the lock free.
+            Lock(mark.with_name(_LOCK))
+            mark.touch()
+    return mark.parent
 
 
 @functools.cache
-def _own_folder(process: int) -> Path:
-    """Makes this process's folder, and deletes those of killed processes, which may be large."""
+def _new_folder(process: int) -> Path:
+    """It first deletes the folders of killed processes, which may be large."""
     for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_IN_USE}"):
         with contextlib.suppress(CheckpointError, OSError):
             if (lock := mark.with_name(_LOCK)).exists() and not is_taken(lock):
                 (taken := Lock(lock)).release()
                 if taken.is_held:
                     shutil.rmtree(mark.parent)
-    own = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-    # The mark comes once the lock is held, so that no other process finds the lock free.
-    Lock(own / _LOCK)
-    (own / _IN_USE).touch()
-    atexit.register(remove, own, process)
+    atexit.register(remove, own := Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve(), process)
     return own
 
 
