@@ -242,6 +242,7 @@ class ModelCheckpoint(FitCallback):
             threshold=_as_float(self.initial_value_threshold),
             limits=Limits(self.outage_limit, self.upload_deadline),
         )
+        self._follow_own_attributes()
         if trial is None and self.resume is True:
             _refuse_stock_tuner(fit.callbacks, self.filepath)
         if not fit.find(Saver):
@@ -277,11 +278,8 @@ class ModelCheckpoint(FitCallback):
 
     def _ready(self) -> None:
         self._models.add(self._fit.model)
-        # A subclass may read its Keras files.
         if may_use_files(self) and (place := self._destination):
-            files = [place.record.best_file, *place.record.best_and_newest_file]
-            files, place.writer.has_subclass = [*files, *place.record.other_files], True
-            place.writer.folder.fill(place.filepath.root / name for name in files if name)
+            place.writer.prepare_for_subclass(place.record)
 
     def _epoch_begun(self) -> None:
         self._current_epoch = self._fit.clock.epoch

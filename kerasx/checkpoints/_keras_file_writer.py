@@ -11,8 +11,9 @@ from kerasx import _keras
 from kerasx._fit._clock import Clock
 from kerasx._model import _processes
 from kerasx.checkpoints import _keras_file
+from kerasx.checkpoints._filepath import KERAS_SUFFIXES
 from kerasx.checkpoints._recorded_files import RecordedFiles, is_inside
-from kerasx.checkpoints._storage import _checksums, _recipes
+from kerasx.checkpoints._storage import _checksums, _commit, _recipes
 from kerasx.checkpoints._storage._codec import Arrays
 from kerasx.checkpoints._storage._disk import DISK
 from kerasx.checkpoints._storage._paths import AnyPath
@@ -24,6 +25,8 @@ from kerasx.checkpoints._storage._writable_store import WritableStore
 
 NewFiles = dict[str, FileVersion]
 
+_INTACT = f"{_commit.TEMPORARY}intact"
+
 
 class KerasFileWriter:
     """On a disk, a file gets its name before its state is saved. A bucket gets the state first.
@@ -34,7 +37,7 @@ class KerasFileWriter:
     """
 
     def __init__(self, store: WritableStore, files: RecordedFiles) -> None:
-        self.phase, self.has_subclass = 0, False
+        self.phase, self._has_subclass = 0, False
         self.unwritten: Callable[[Arrays], None] | None = None
         self.await_saves: Callable[[], None] = lambda: None
         self._store, self._files = store, files
@@ -141,11 +144,26 @@ class KerasFileWriter:
         for name in held - self._at_hand:
             self.folder.drop(self.folder.local / name)
 
+    def prepare_for_subclass(self, record: Record) -> None:
+        """A subclass may read the best and the newest file, and add to files of its own."""
+        self._has_subclass = True
+        own = (name for name in record.other_files if not name.endswith(KERAS_SUFFIXES))
+        names = [record.best_file, *record.best_and_newest_file, *own, *record.other_files[-1:]]
+        if self.folder.is_temporary:
+            self.folder.fill(self._files.root / name for name in names if name)
+            self.folder.local.mkdir(parents=True, exist_ok=True)
+            (self.folder.local / _INTACT).touch()
+
     def follow_callbacks(self, record: Record) -> None:
         """Forgets the files that callbacks have moved, and sends those that a subclass added."""
+        if self._has_subclass and self.folder.is_temporary:
+            # After a cleaner, a file that the subclass adds to would replace the whole one.
+            if not (self.folder.local / _INTACT).exists():
+                raise _scratch.lost(self._files.root)
+            (self.folder.local / _INTACT).touch()
         paths = {name: self.folder.local / name for name in self._new}
         # Only a subclass knows the temporary folder. Else a file that is missing there is an error.
-        if not self.unwritten and (self.has_subclass or not self.folder.is_temporary):
+        if not self.unwritten and (self._has_subclass or not self.folder.is_temporary):
             for name in [name for name, path in paths.items() if not path.exists()]:
                 del self._new[name], record.files[name]
         sent = filter(None, map(self.name_of, self.folder.send_others(but=paths.values())))

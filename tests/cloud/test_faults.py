@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import itertools
 import json
@@ -16,6 +17,7 @@ import keras
 import pytest
 
 from kerasx import KerasxWarning, checkpoints
+from kerasx.callbacks import ModelCheckpoint
 from kerasx.checkpoints import _reading
 from kerasx.checkpoints._saved_run import one_run
 from kerasx.checkpoints._storage._remote import _driver, _scratch, _uploader
@@ -26,9 +28,12 @@ from tests.drop_in.scripts import files_in
 from tests.support import (
     At,
     Crash,
+    X,
+    Y,
     crash,
     exit_code_of,
     in_process,
+    linear,
     names_in,
     only_on,
     start_process,
@@ -319,6 +324,41 @@ def test_a_short_outage_costs_a_warning(minio, bucket):
         )
     assert found == stock("m.keras")
     assert epochs_in(bucket, minio.options) == [4, 5, 6]
+
+
+def test_an_outage_late_in_the_upload_of_a_large_state_is_sat_out(minio, s3, bucket, monkeypatch):
+    put, failures = type(s3)._put_file, [ConnectionError()] * 2
+
+    async def slow_and_then_failing(self, source, target, **options):
+        if target.endswith("arrays.safetensors") and failures:
+            await asyncio.sleep(1.5)
+        if target.endswith("state.json") and failures:
+            raise failures.pop()
+        return await put(self, source, target, **options)
+
+    monkeypatch.setattr(type(s3), "_put_file", slow_and_then_failing)
+    (model := mostly_frozen()).trainable = True
+    model.compile("sgd", "mse")
+    with pytest.warns(KerasxWarning, match="tried again"):
+        run(f"{bucket}/run", minio.options, model=model, epochs=1, outage_limit=1)
+    assert epochs_in(bucket, minio.options) == [1]
+
+
+def test_a_cleaner_does_not_cut_a_subclass_s_own_file_short(minio, s3, bucket):
+    class Noting(ModelCheckpoint):
+        def on_epoch_end(self, epoch, logs=None):
+            with Path(self._get_file_path(epoch, None, logs)).with_suffix(".txt").open("a") as file:
+                file.write(str(epoch))
+
+    def fit(*others):
+        new_machine()
+        save = Noting(f"{bucket}/m.keras", storage_options=minio.options, background=False)
+        linear().fit(X, Y, epochs=4, callbacks=[save, *others], verbose=0)
+
+    with pytest.raises(checkpoints.CheckpointError, match="run again to go on"):
+        fit(At(lambda: shutil.rmtree(_scratch.folder("")), epoch=2))
+    fit()
+    assert s3.cat(f"{bucket}/m.txt") == b"0123"
 
 
 def test_a_long_outage_ends_the_fit_and_the_next_goes_on(minio, bucket):

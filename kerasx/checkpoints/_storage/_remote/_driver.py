@@ -46,6 +46,7 @@ class Driver:
     protocol: str
     host: str
     options: dict[str, Any] = dataclasses.field(repr=False)
+    heard_at: float = dataclasses.field(default=0, compare=False)  # The server last answered then.
     _time_outs: int = dataclasses.field(default=0, compare=False)
 
     def __post_init__(self) -> None:
@@ -122,6 +123,8 @@ class Driver:
             driver._call("write", key, "put_file", before=[str(file)], watch=watch, **condition)
         except FileNotFoundError as error:  # S3 has dropped the upload, or the bucket is gone.
             raise self._error("write", key, error) from None
+        finally:
+            self.heard_at = max(self.heard_at, driver.heard_at)
 
     def delete(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -185,11 +188,11 @@ class Driver:
 
     def _result_of(self, running: concurrent.futures.Future[Any], key: str, watch: Any) -> Any:
         """A transfer may take any time, so only a server that answers nothing else times out."""
-        heard_at = time.monotonic()
+        asked_at = time.monotonic()
         while not concurrent.futures.wait([running], 0.05).done:
             if watch:
                 watch()
-            if time.monotonic() > heard_at + _PROBE_SECONDS:
+            if time.monotonic() > asked_at + _PROBE_SECONDS:
                 seconds = _ANSWER_SECONDS << min(self._time_outs, 3)
                 try:
                     self._prober.info(f"{self._path(key)}.probe", timeout=seconds)
@@ -199,8 +202,9 @@ class Driver:
                         raise TimeoutError(f"no answer in {seconds} seconds") from None
                 except Exception:
                     pass  # A refusal is an answer too.
-                heard_at = time.monotonic()
-        return running.result()
+                self.heard_at = asked_at = time.monotonic()
+        result, self.heard_at = running.result(), time.monotonic()
+        return result
 
     def _error(self, verb: str, key: str, error: Exception) -> BucketError:
         cause = f"{type(error).__name__}: {error}"

@@ -73,7 +73,8 @@ class Uploader:
         self._round: dict[str, Upload | None] = {}
         self._waiting: dict[str, Upload | None] = {}
         self._under_way: set[str] = set()
-        self._has_conditions, self._progressed_at = True, 0.0
+        self._has_conditions = True
+        self._outage_start: float | None = None
         self._failure: Exception | None = None
         self._warnings: collections.deque[str] = collections.deque()
 
@@ -140,15 +141,14 @@ class Uploader:
             warn(f"The last checkpoint is uploaded, but {limit} has left out {', '.join(names)}.")
 
     def _run(self) -> None:
-        self._progressed_at, failed_since = time.monotonic(), None
+        self._driver.heard_at, self._outage_start = time.monotonic(), None
         while self._begin_round():
             try:
                 self._carry_out_round()
             except _Overtaken:
                 continue
             except BucketError as error:
-                self._sit_out(error, is_new=failed_since != self._progressed_at)
-                failed_since = self._progressed_at
+                self._sit_out(error)
             except Exception as failure:
                 self._failure = failure
 
@@ -187,7 +187,7 @@ class Uploader:
                 self._upload(upload)
             with self._lock:
                 _discard(self._round.pop(key))
-            self._progressed_at = time.monotonic()
+            self._outage_start = None
         self._under_way.clear()
 
     def _upload(self, upload: Upload) -> None:
@@ -198,8 +198,10 @@ class Uploader:
 
         for key, file in upload.files.items():
             self._write(key, file, self._check_claims, watch)
-            with contextlib.suppress(OSError):
-                if not upload.spare_bytes and file.stat().st_size >= _WORTH_A_COPY:
+        # Keeping a copy moves the file, so that waits until no retry can need it.
+        for key, file in () if upload.spare_bytes else upload.files.items():
+            with contextlib.suppress(OSError, BucketError):
+                if file.stat().st_size >= _WORTH_A_COPY:
                     self.stamps[key] = self._driver.stamp(key)
                     _scratch.keep_copy(self._driver.url(key), self.stamps[key], file)
 
@@ -221,14 +223,15 @@ class Uploader:
                         raise
                     self._has_conditions = False  # Some stores refuse any condition.
 
-    def _sit_out(self, error: BucketError, is_new: bool) -> None:
+    def _sit_out(self, error: BucketError) -> None:
         limit = min((each.limits.outage for each in self.claims), default=0)
-        if is_new:
+        if self._outage_start is None:
+            self._outage_start = self._driver.heard_at
             self._warnings.append(
                 f"{error} Training goes on, and uploads are tried again for up to "
                 f"{limit:g} seconds."
             )
-        if (lasted := time.monotonic() - self._progressed_at) >= limit:
+        if (lasted := time.monotonic() - self._outage_start) >= limit:
             self._failure = BucketError(
                 f"{error} That has lasted for the `outage_limit` of {limit:g} seconds. The "
                 "checkpoints that were uploaded before are whole."
