@@ -158,10 +158,8 @@ class RecordedFiles:
         """
         names = dict.fromkeys(wanted.best_and_newest_file)
         for files in (each.files for each in others):
-            differing = (
-                n for n in {**files, **wanted.files} if files.get(n) != wanted.files.get(n)
-            )
-            names.update(dict.fromkeys(differing))
+            either = {**files, **wanted.files}
+            names |= dict.fromkeys(n for n in either if files.get(n) != wanted.files.get(n))
         told = []
         for name in filter(is_inside, names):
             versions = [each.files[name] for each in lasting if name in each.files]
@@ -234,7 +232,7 @@ def is_sound(keras_file: AnyPath) -> bool:
 
     local = _paths.fetch(keras_file)
     try:
-        if keras_file.suffix == ".keras":
+        if keras_file.suffix == ".keras" and not h5py.is_hdf5(local):  # Keras 2 wrote those.
             with zipfile.ZipFile(local) as archive:
                 return archive.testzip() is None
         with h5py.File(local, "r", locking=False) as file:

@@ -73,12 +73,13 @@ def test_an_outdated_best_file_is_named_and_written_again(place, command):
     assert place.read("run/best.keras") == best != earlier
 
 
+@pytest.mark.parametrize("own", ["mine.keras", "mine.h5"])
 @same_on_every_backend
-def test_a_user_s_own_model_under_the_name_is_copied_aside(place, command):
+def test_a_user_s_own_model_under_the_name_is_copied_aside(place, command, own):
     run(url := place("run/best.keras"), None, epochs=5, **BEST)
     best = place.read("run/best.keras")
-    linear(7).save("mine.keras")
-    place.write("run/best.keras", mine := Path("mine.keras").read_bytes())
+    linear(7).save(own)
+    place.write("run/best.keras", mine := Path(own).read_bytes())
     assert "best.keras is replaced" in command("show", url)
     command("verify", url)
     new_machine()
