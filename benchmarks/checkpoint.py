@@ -33,9 +33,8 @@ from tests.cloud.servers import Minio, Relay
 class Stalls(keras.callbacks.Callback):
     """Times all from an epoch's `on_epoch_end` to the next epoch. List it first."""
 
-    def __init__(self, rest: Callable[[], object] = lambda: None, async_safe: bool = True) -> None:
+    def __init__(self, rest: Callable[[], object] = lambda: None) -> None:
         super().__init__()
-        self.async_safe = async_safe
         self.times: list[float] = []
         self._rest, self._start = rest, 0.0
 
@@ -78,13 +77,11 @@ def settle(save: keras.callbacks.Callback) -> None:
         _paths.await_uploads(_paths.to_path("filepath", save.filepath, save.storage_options))
 
 
-def stall(
-    model: keras.Model, make: Callable[[str], keras.callbacks.Callback], async_safe: bool = True
-) -> float:
+def stall(model: keras.Model, make: Callable[[str], keras.callbacks.Callback]) -> float:
     """The median of a few saves. As in real training, each has ended before the next is due."""
     with tempfile.TemporaryDirectory() as folder:
         save = make(folder)
-        fit_with(model, save, stalls := Stalls(lambda: settle(save), async_safe), epochs=5)
+        fit_with(model, save, stalls := Stalls(lambda: settle(save)), epochs=5)
     return statistics.median(stalls.times[1:])
 
 
@@ -105,8 +102,6 @@ def stalls() -> None:
         "Keras .h5": lambda f: stock(f"{f}/m.weights.h5", save_weights_only=True),
     }
     contenders = {name: functools.partial(stall, model, make) for name, make in makers.items()}
-    for name in ("kerasx .keras", "kerasx .h5"):
-        contenders[f"{name}, a hook waits"] = functools.partial(stall, model, makers[name], False)
     contenders["frozen"] = functools.partial(stall, frozen, ModelCheckpoint)
     contenders["plain copy"] = functools.partial(plain_copy, model)
     with bucket() as options:
@@ -121,7 +116,6 @@ def stalls() -> None:
         results = in_turns(contenders, 2, warm_up=False)
     for suffix in (".keras", ".h5"):
         report("stall, 288 MB", results, f"kerasx {suffix}", f"Keras {suffix}")
-        report("stall, 288 MB", results, f"kerasx {suffix}, a hook waits", f"Keras {suffix}")
     for name in ("folder", "bucket", "frozen"):
         report("stall, 288 MB", results, name, "plain copy")
     report("stall, 288 MB", results, "frozen", "folder")

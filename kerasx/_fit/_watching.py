@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras.callbacks import CallbackList, LambdaCallback, SwapEMAWeights
 
 from kerasx import _keras
+from kerasx._fit._file_gate import FileGate, needs_gate
 from kerasx._fit._hooks import Logs
 
 _LOGGING = ("on_train_batch_end", "on_epoch_end")
@@ -56,18 +55,17 @@ class Watch:
         self.logs: Logs | None = None
         self.stopper: keras.callbacks.Callback | None = None
         self.stop: Stop | None = None
-        # This waits for the Keras files that are being written, if the `fit` has any.
-        self.await_files: Callable[[], None] | None = None
+        self.gate: FileGate | None = None
         self._model = model
 
     def around(self, callback: keras.callbacks.Callback) -> Any:
         """What stands in for a callback in Keras's list."""
         hooks = [name for name in _STOPPING if _keras.implements(callback, name)]
         watched = {name: functools.partial(self._call, callback, name) for name in hooks}
-        if self.await_files and may_use_files(callback) and not _sets_async_safe(callback):
+        if self.gate and needs_gate(callback):
             for name in (name for name in _ALL if _keras.implements(callback, name)):
                 hook = watched.get(name) or getattr(callback, name)
-                watched[name] = functools.partial(_call_after, self.await_files, hook)
+                watched[name] = functools.partial(self.gate.call, hook)
         if getattr(callback, "async_safe", False):
             watched.pop("on_train_batch_end", None)
         return _StandIn(callback, watched) if watched else callback
@@ -86,32 +84,6 @@ class Watch:
             scalars = {n: before[n] for n in changed if isinstance(before[n], _SCALAR)}
             lengths = {n: size for n, size in lengths.items() if len(before[n]) > size}
             self.stopper, self.stop = callback, Stop(hook, numbers, dict(logs), scalars, lengths)
-
-
-def may_use_files(callback: keras.callbacks.Callback) -> bool:
-    """Whether a callback may read a Keras file, or change the weights that go into one.
-
-    Of Keras's and kerasx's callbacks, two run the script's code and one swaps the weights.
-    """
-    is_harmless = not isinstance(callback, LambdaCallback | CallbackList | SwapEMAWeights)
-    return not (is_harmless and _is_stock(type(callback)))
-
-
-def _is_stock(kind: type) -> bool:
-    return kind.__module__.startswith(("keras.", "kerasx."))
-
-
-def _sets_async_safe(callback: keras.callbacks.Callback) -> bool:
-    """What a subclass inherits from Keras or kerasx says nothing of its own hooks."""
-    owners = [callback, *(each for each in type(callback).__mro__ if not _is_stock(each))]
-    return any("async_safe" in vars(each) for each in owners) and callback.async_safe
-
-
-def _call_after(
-    first: Callable[[], None], hook: Callable[..., None], *given: Any, **named: Any
-) -> None:
-    first()
-    hook(*given, **named)
 
 
 class _StandIn:

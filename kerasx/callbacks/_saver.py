@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerasx import _keras
+from kerasx._fit._file_gate import FileGate
 from kerasx._fit._fit import Fit
 from kerasx._fit._hooks import Hooks
 from kerasx._model import _optimizers, _processes
@@ -49,7 +50,9 @@ class Saver(Hooks):
         self._resumer = Resumer(fit, self._run, self._snapshot, self.tracked, own)
         self._resumer.find_start(self._is_trial)
         if any(each.filepath.has_keras_files for each in self.destinations):
-            fit.watch.await_files = self._run.finish_keras_files
+            fit.watch.gate = FileGate(
+                self._run.is_writing_keras_files, self._run.finish_keras_files
+            )
         self._snapshot.follow_data()
 
     def _restore(self) -> None:

@@ -11,8 +11,8 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import keras
 
 from kerasx._fit._callback import FitCallback
+from kerasx._fit._file_gate import needs_gate
 from kerasx._fit._hooks import Logs
-from kerasx._fit._watching import may_use_files
 from kerasx._messages import check_choice, check_int, check_positive, warn
 from kerasx.callbacks import _checkpoint_arguments
 from kerasx.callbacks._saver import Saver
@@ -278,7 +278,7 @@ class ModelCheckpoint(FitCallback):
 
     def _ready(self) -> None:
         self._models.add(self._fit.model)
-        if may_use_files(self) and (place := self._destination):
+        if needs_gate(self) and (place := self._destination):
             place.writer.prepare_for_subclass(place.record)
 
     def _epoch_begun(self) -> None:
@@ -397,7 +397,7 @@ class ModelCheckpoint(FitCallback):
         )
 
     def _may_write_late(self) -> bool:
-        return not may_use_files(self)  # A subclass may read the file in its next line.
+        return not needs_gate(self)  # A subclass may read the file in its next line.
 
     def _local(self, path: str | AnyPath) -> Path:
         """Returns where Keras writes a file: for a URL, in a folder from which it is uploaded."""

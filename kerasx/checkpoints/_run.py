@@ -279,6 +279,10 @@ class Run:
                 each.writer.unwritten = None
                 self._last_file = self._writer.start(functools.partial(write, copies))
 
+    def is_writing_keras_files(self) -> bool:
+        is_under_way = bool(self._last_file and not self._last_file.done())
+        return is_under_way or any(each.writer.unwritten for each in self.destinations)
+
     def finish_keras_files(self) -> None:
         self.start_keras_files()
         if self._last_file:

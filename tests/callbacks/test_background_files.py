@@ -1,6 +1,7 @@
 """Keras's files of large models, which are written from a copy while training goes on."""
 
 import json
+import sys
 import threading
 import time
 import zipfile
@@ -126,8 +127,9 @@ def slow_writes(monkeypatch):
     return may_write
 
 
+@pytest.mark.parametrize("is_profiled", [False, True])
 @pytest.mark.parametrize("hook", ["on_epoch_end", "on_epoch_begin", "on_train_end"])
-def test_a_callback_finds_the_file_current(slow_writes, hook):
+def test_a_callback_finds_the_file_current(slow_writes, hook, is_profiled):
     model, kernels = linear(), []
 
     def read(*arguments):
@@ -136,15 +138,19 @@ def test_a_callback_finds_the_file_current(slow_writes, hook):
                 kernels.append((file["layers/dense/vars/0"][()], model.get_weights()[0]))
 
     save = ModelCheckpoint("m.weights.h5", save_weights_only=True)
-    callbacks = [save, keras.callbacks.LambdaCallback(**{hook: read})]
-    model.fit(X, Y, 40, epochs=2, verbose=0, callbacks=callbacks)
+    profiler = (lambda *_: None) if is_profiled else None
+    start = At(lambda: sys.setprofile(profiler), batch=1)
+    try:
+        callbacks = [save, keras.callbacks.LambdaCallback(**{hook: read}), start]
+        model.fit(X, Y, 40, epochs=2, verbose=0, callbacks=callbacks)
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
     np.testing.assert_equal(*zip(*kernels, strict=True))
 
 
-def test_training_and_callbacks_that_are_async_safe_do_not_wait(slow_writes):
+def test_training_and_callbacks_that_read_no_file_do_not_wait(slow_writes):
     class Timer(keras.callbacks.Callback):
-        async_safe = True
-
         def on_epoch_end(self, epoch, logs=None):
             self.times = [*getattr(self, "times", []), time.perf_counter()]
             print(f"{logs.get('loss'):.2f}", max(self.times))
