@@ -176,5 +176,6 @@ def _rewritten(then: Record, now: Record) -> list[str]:
     # Earlier formats tell only by the names: any save may have replaced the best or the newest.
     is_same_best = (then.best_file, then.best_state) == (now.best_file, now.best_state)
     replaced = set(now.best_and_newest_file) - ({now.best_file} if is_same_best else set())
-    is_unknown = {n for n in then.files.keys() & now.files.keys() if not now.files[n].checksum}
-    return [name for name in names if name not in is_unknown - replaced]
+    unknown = {n for n in then.files.keys() & now.files.keys() if not now.files[n].checksum}
+    unchanged = unknown - replaced
+    return [name for name in names if name not in unchanged]

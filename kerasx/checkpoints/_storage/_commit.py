@@ -35,8 +35,8 @@ def commit(staged: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def committing(target: Path, workspace: Path | None = None) -> Iterator[Path]:
-    with staging(target, workspace) as staged:
+def committing(target: Path) -> Iterator[Path]:
+    with staging(target) as staged:
         yield staged
         commit(staged, target)
 
@@ -74,9 +74,9 @@ def link(source: str | Path, target: str | Path) -> None:
         shutil.copyfile(source, target)
 
 
-def remove(folder: Path, workspace: Path | None = None) -> None:
+def remove(folder: Path) -> None:
     """Takes a folder away at once, so that a kill can't leave half of it under its name."""
-    delete(folder.replace(_temporary(workspace or folder.parent)))
+    delete(folder.replace(_temporary(folder.parent)))
 
 
 def clear_leftovers(folder: Path) -> None:
