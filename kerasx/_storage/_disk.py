@@ -89,6 +89,9 @@ class Storage:
 
     # What is put on a disk is safe at once, so the rest has nothing to do there.
 
+    def forget(self, folder: Any) -> None:
+        """Reads a folder anew from now on, as another process has had its turn to write there."""
+
     def postpone(self, folder: Any, paths: Collection[Any]) -> None:
         """Names the files in a folder that a restart can do without, should time run out."""
 

@@ -25,7 +25,7 @@ from kerasx.checkpoints._runs import RunStore
 # A folder of runs is searched to this depth, so that a wrong path doesn't crawl a whole disk.
 SEARCH_DEPTH = 3
 # A keras-tuner project has this file, and its trials' stores lie this far below it.
-ORACLE, TRIAL_DEPTH = "oracle.json", 4
+ORACLE, TRIAL_DEPTH = "oracle.json", 5
 # A run in a bucket counts as running until it has missed this many saves, plus a margin.
 _MISSED_SAVES, _MARGIN_SECONDS = 3, 10
 

@@ -12,6 +12,7 @@ from kerasx._storage._store import age_of
 from kerasx.checkpoints._checkpoint import describe
 from kerasx.checkpoints._runs import RunNotes, RunStore
 from kerasx.checkpoints._saved_run import (
+    TRIAL_DEPTH,
     Best,
     SavedRun,
     find_stores,
@@ -102,7 +103,7 @@ def _of_best(best: Best) -> Facts:
 
 
 def of_trial(trial: Trial) -> Facts:
-    runs = runs_among(find_stores(trial.folder))
+    runs = runs_among(find_stores(trial.folder, TRIAL_DEPTH - 1))
     facts = of_run(runs[-1] if runs else SavedRun([]), trial.folder)
     is_going = is_locked(trial.folder.parent)
     facts |= {"status": trial.status or ("running" if is_going else facts["status"])}
@@ -113,5 +114,5 @@ def of_trial(trial: Trial) -> Facts:
             "monitor": trial.objective,
             "value": trial.score,
             "epoch": trial.best_epoch,
-        }
+        } | ({} if trial.spread is None else {"spread": trial.spread})
     return facts | {"hyperparameters": trial.values, "rank": trial.rank}

@@ -164,7 +164,8 @@ def _progress(facts: Facts) -> str:
 def _best(best: Facts, has_phases: bool = False) -> str:
     where = "" if best["epoch"] is None else f" at epoch {best['epoch']:,}"
     phase = f" of phase {best['phase']}" if has_phases and where else ""
-    return f"{best['monitor']} {best['value']:.4g}{where}{phase}"
+    spread = f" +/- {best['spread']:.2g}" if "spread" in best else ""
+    return f"{best['monitor']} {best['value']:.4g}{spread}{where}{phase}"
 
 
 def _joined(value: Any) -> Any:

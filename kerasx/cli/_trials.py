@@ -25,6 +25,7 @@ class Trial:
         status: None while it hasn't ended.
         objective: Its name, or "score" if the record leaves that open.
         histories: One for each execution that has returned one, under kerasx's tuners.
+        spread: The standard deviation of the score over the folds, if it had any.
         rank: Among the scored trials of its project, from 1.
     """
 
@@ -36,6 +37,7 @@ class Trial:
     objective: str
     direction: str | None
     histories: list[History]
+    spread: float | None = None
     rank: int | None = None
 
     @classmethod
@@ -43,6 +45,8 @@ class Trial:
         try:
             saved = json.loads(file.read_bytes())
             own = _codec.decode(saved.get("kerasx")) or _objective_by_score(saved)
+            if f"{own['objective']}_fold0" in (metrics := saved["metrics"]["metrics"]):
+                own["spread"] = metrics[f"{own['objective']}_std"]["observations"][0]["value"][0]
             found = _STATUSES.get(saved["status"]), saved["hyperparameters"]["values"]
             return cls(file.parent, *found, saved["score"], saved["best_step"], **own)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -5,12 +5,15 @@ from typing import Any
 
 import keras
 
+from kerasx._resume._fits_so_far import by_folder
 from kerasx._state._history import storable
 from kerasx._storage import _codec, _format, _paths
 from kerasx._storage._paths import AnyPath
+from kerasx._storage._writable_store import WritableStore
 from kerasx.checkpoints._runs import RunStore
 
 FOLDER = "resume"
+DATA = "data"  # In a worker, this has the datasets that a trial's executions share.
 _RECORD = "progress.json"
 
 
@@ -33,10 +36,15 @@ class TrialProgress:
         return cls(folder, **_codec.decode(_format.read_document(folder / _RECORD)))
 
     @classmethod
+    def all_of(cls, trial_folder: AnyPath) -> list["TrialProgress"]:
+        return list(map(cls.of, _with_folds(trial_folder)))
+
+    @classmethod
     def delete(cls, trial_folder: AnyPath) -> None:
-        if (folder := trial_folder / FOLDER).is_dir():
-            cls(folder)._delete_states()
-            _paths.storage_of(folder).delete([folder / _RECORD], trial_folder)
+        for owner in _with_folds(trial_folder):
+            if (folder := owner / FOLDER).is_dir():
+                cls(folder)._delete_states()
+                _paths.storage_of(folder).delete([folder / _RECORD], trial_folder)
 
     def states_of(self, execution: int) -> AnyPath:
         """The execution's folder, which has a store for each call of `fit`."""
@@ -67,6 +75,7 @@ class TrialProgress:
         for store in stores:
             kept = store.states()[-1:] if keeps_state else []
             store.remove([path for path in store.all_states() if path not in kept])
+            by_folder.pop(store.folder.resolve(), None)
 
     def drop_stores(self, stores: list[AnyPath]) -> None:
         """Their epochs may have been the best."""
@@ -81,6 +90,8 @@ class TrialProgress:
         _paths.storage_of(self.folder).delete(marks, self.folder)
         for store in self.stores():
             store.destroy(below=self.folder)
+        data = WritableStore(self.folder / DATA)
+        data.remove(data.all_states())
 
     def result(self, execution: int) -> Any:
         return _revived(self.results[execution])
@@ -96,6 +107,12 @@ class TrialProgress:
         (storage := _paths.storage_of(self.folder)).wait()
         _format.write_document(self.folder / _RECORD, _codec.encode(fields, "the trial's results"))
         storage.wait()
+
+
+def _with_folds(trial_folder: AnyPath) -> list[AnyPath]:
+    """Each fold has a folder like a trial's, in the trial's."""
+    folds = (each for each in trial_folder.glob("fold*") if each.name[4:].isdecimal())
+    return [trial_folder, *sorted(folds, key=lambda each: int(each.name[4:]))]
 
 
 def _plain(result: Any) -> Any:

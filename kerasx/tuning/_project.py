@@ -17,6 +17,9 @@ from kerasx._storage._paths import AnyPath
 from kerasx._storage._remote import _scratch
 from kerasx._storage._work_folder import WorkFolder
 
+# This file of a trial has what it printed in a worker.
+OUTPUT = "output.txt"
+
 
 class Project:
     """keras-tuner works in a local folder. With a bucket, its files are sent from there."""
@@ -25,6 +28,11 @@ class Project:
         self.work, self.limits = WorkFolder(directory), limits
         self.storage, self.is_remote = _paths.storage_of(directory), self.work.is_temporary
         self._is_claimed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker has a connection and a local folder of its own."""
+        directory = self.work.stored
+        return _opened, (str(directory), _paths.options_of(directory), self.limits)
 
     def stored(self, local: str | Path) -> AnyPath:
         return self.work.stored_as(Path(local).absolute())
@@ -37,6 +45,16 @@ class Project:
     def fetch_trial(self, trial_dir: str, but: Collection[str]) -> None:
         if self.is_remote:
             self.work.fill(_files_below(self.stored(trial_dir), but))
+
+    def take_back(self, trial_dir: Path) -> None:
+        """Follows a worker's turn in a trial's folder."""
+        self.storage.forget(folder := self.stored(trial_dir))
+        self.storage.delete([folder / LOCK], folder)
+        if (output := trial_dir / OUTPUT).is_file() and not output.stat().st_size:
+            output.unlink()
+            self.storage.delete([folder / OUTPUT], folder)
+        for each in set(_files_below(trial_dir)) - {output, trial_dir / "trial.json"}:
+            self.work.drop(Path(str(each)))
 
     def empty(self, project_dir: Path) -> None:
         """Does in the bucket what keras-tuner's `overwrite=True` does to a folder."""
@@ -87,4 +105,8 @@ class Project:
 
 def _files_below(folder: AnyPath, but: Collection[str] = ()) -> Iterator[AnyPath]:
     for path in (each for each in folder.glob("*") if each.name not in but):
-        yield from [path] if path.is_file() else _files_below(path)
+        yield from [path] if path.is_file() else _files_below(path, but)
+
+
+def _opened(directory: str, storage_options: _paths.Options, limits: Limits) -> Project:
+    return Project(_paths.to_path("directory", directory, storage_options), limits)

@@ -40,6 +40,7 @@ class TrialCheckpoint(ModelCheckpoint):
         shared: SharedData,
         project: Project,
         hyperparameters: dict[str, Any],
+        report: Callable[[int, int], None] | None,
     ) -> None:
         super().__init__("unused", monitor="", every_seconds=every_seconds)  # See `filepath_of`.
         self.outage_limit, self.upload_deadline = project.limits.outage, project.limits.deadline
@@ -54,6 +55,7 @@ class TrialCheckpoint(ModelCheckpoint):
         self._fits, self._has_trained = 0, True
         self._rewound: list[Feed] = []
         self._shared_data, self._compilation = shared, object()
+        self._report = report  # A worker says with this which fit and epoch it has come to.
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self.best_score}
@@ -97,6 +99,8 @@ class TrialCheckpoint(ModelCheckpoint):
             given = keras.tree.flatten(arguments.pop("callbacks", None) or [])
             callbacks = [each for each in given if each is not self]
             data = arguments.pop("x", None)
+            if self._report and arguments.get("verbose", "auto") in ("auto", 1):
+                arguments["verbose"] = 2  # A worker prints to a file.
             self.rewind([data, arguments.get("validation_data")])
             return fit(data, callbacks=[*callbacks, self], **arguments)
 
@@ -109,6 +113,10 @@ class TrialCheckpoint(ModelCheckpoint):
 
     def _kerasx_stepped(self) -> None:
         """Its states are saved by epochs and by the clock only."""
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        if self._report:
+            self._report(self._fits, epoch)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
@@ -132,6 +140,8 @@ class TrialCheckpoint(ModelCheckpoint):
                 staged.touch()
                 self._project.storage.put(staged, mark)
             self._fits, self._has_trained = self._fits + 1, False
+            if self._report:
+                self._report(self._fits, -1)
 
     def _kerasx_batch_begin(self) -> None:
         if self._has_trained:

@@ -4,7 +4,10 @@
 """
 
 import functools
+import inspect
 import json
+import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.oracles import BayesianOptimizationOracle, GridSearchOracle, HyperbandOracle
 from keras_tuner.src.distribute import utils as cluster
+from keras_tuner.src.engine import tuner_utils
 from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 
 from kerasx._storage import _codec
@@ -31,10 +35,36 @@ def seed_of(oracle: Any) -> int:
     return getattr(oracle, "_oracle", oracle).seed  # A worker has a proxy.
 
 
+def _own_fits(tuner: keras_tuner.Tuner) -> list[Callable[..., Any]]:
+    methods = [tuner.run_trial, *([tuner.hypermodel.fit] if tuner.hypermodel else [])]
+    return [each for each in methods if not each.__module__.startswith("keras_tuner.")]
+
+
+def has_own_fit(tuner: keras_tuner.Tuner, with_argument: str | None = None) -> bool:
+    """Whether the user has written `HyperModel.fit` or `run_trial`."""
+    signatures = map(inspect.signature, _own_fits(tuner))
+    return any(with_argument in (None, *each.parameters) for each in signatures)
+
+
+def summary_of(results: Any, objective: keras_tuner.Objective) -> tuple[dict[str, Any], int]:
+    """The metrics and the best epoch that keras-tuner makes of what `run_trial` returns."""
+    tuner_utils.validate_trial_results(results, objective, "Tuner.run_trial()")
+    metrics = tuner_utils.convert_to_metrics_dict(results, objective)
+    return metrics, tuner_utils.get_best_step(results, objective)
+
+
 class Seams(keras_tuner.Tuner):
     """Gives names of kerasx's own to the points at which it steps into a tuner."""
 
-    def begin_trial(self) -> None:
+    def score_trial(self, trial: Trial, *args: Any, **kwargs: Any) -> None:
+        """Runs a trial, and gives the oracle its metrics."""
+        super()._run_and_update_trial(trial, *args, **kwargs)
+
+    def try_trial(self, trial: Trial, *args: Any, **kwargs: Any) -> None:
+        """Scores a trial, and gives it a status, and the message of any error."""
+        self._try_run_and_update_trial(trial, *args, **kwargs)
+
+    def place_of_weights(self, usual: Path) -> Path:
         raise NotImplementedError
 
     def begin_execution(self, trial: Trial, callbacks: list[Any]) -> None:
@@ -90,8 +120,10 @@ class Seams(keras_tuner.Tuner):
         _make_durable(self)
 
     def _run_and_update_trial(self, trial: Trial, *fit_args: Any, **fit_kwargs: Any) -> None:
-        self.begin_trial()
-        super()._run_and_update_trial(trial, *fit_args, **fit_kwargs)
+        self.score_trial(trial, *fit_args, **fit_kwargs)
+
+    def _get_checkpoint_fname(self, trial_id: str) -> str:
+        return str(self.place_of_weights(Path(super()._get_checkpoint_fname(trial_id))))
 
     def _deepcopy_callbacks(self, callbacks: Any) -> list[Any]:
         return super()._deepcopy_callbacks(list(callbacks or []))
@@ -119,6 +151,42 @@ def may_be_continued(oracle: keras_tuner.Oracle) -> set[str]:
                 waiting = {each["id"] for each in rounds[number - 1]}
                 needed |= waiting - {each["past_id"] for each in promoted}
     return needed
+
+
+def waiting_trials(oracle: keras_tuner.Oracle) -> list[str]:
+    """The trials that were stopped or have failed, which come before any new one."""
+    return oracle._retry_queue
+
+
+def requeue_ongoing(oracle: keras_tuner.Oracle) -> None:
+    """An interrupted `search` has left these with workers that this one may not have."""
+    for trial_id in (each.trial_id for each in oracle.ongoing_trials.values()):
+        if trial_id not in (*oracle.end_order, *oracle._retry_queue):
+            oracle.trials[trial_id] = _load_trial(oracle, trial_id, has_ended=False)
+            oracle._retry_queue.append(trial_id)
+    oracle.ongoing_trials = {}
+
+
+def note_space(oracle: keras_tuner.Oracle, trial_id: str, found: Any) -> None:
+    """Does for a running trial what the oracle does at its end with its hyperparameters."""
+    oracle.trials[trial_id].hyperparameters = found
+    if oracle.allow_new_entries:  # Or else the trial's end raises.
+        oracle.update_space(found)
+    oracle._record_values(oracle.trials[trial_id])
+    if isinstance(oracle, GridSearchOracle):
+        oracle._populate_next.append(trial_id)
+
+
+def _complete_grid(oracle: GridSearchOracle) -> None:
+    """The oracle raises if it goes on from a trial that is older than a hyperparameter."""
+    space = oracle.get_space()
+    for trial_id in list(oracle._populate_next):
+        space.values = values = oracle.trials[trial_id].hyperparameters.values
+        for each in (n for n in space.space if n.name not in values and space.is_active(n)):
+            if oracle._ordered_ids.next(trial_id) is not None:
+                oracle._populate_next.remove(trial_id)
+                break
+            values[each.name] = each.default
 
 
 def _make_durable(tuner: Seams) -> None:
@@ -149,7 +217,19 @@ def _make_durable(tuner: Seams) -> None:
         save()
         tuner.tidy_up()
 
+    def check_failures() -> None:
+        # Beside a slow trial, failures end in a row that didn't start in one.
+        view = types.SimpleNamespace(**{**vars(oracle), "end_order": oracle.start_order})
+        type(oracle)._check_consecutive_failures(view)
+
+    def populate_grid(trial_id: str) -> Any:
+        _complete_grid(oracle)
+        return type(oracle).populate_space(oracle, trial_id)
+
     oracle.save, oracle._save_trial, oracle.end_trial = save, save_trial, end_and_save
+    oracle._check_consecutive_failures = check_failures
+    if isinstance(oracle, GridSearchOracle):
+        oracle.populate_space = populate_grid
 
 
 def _unsaved_state(oracle: keras_tuner.Oracle) -> dict[str, Any]:
@@ -160,15 +240,17 @@ def _unsaved_state(oracle: keras_tuner.Oracle) -> dict[str, Any]:
     return {}
 
 
+def _load_trial(oracle: keras_tuner.Oracle, trial_id: str, has_ended: bool) -> Trial:
+    """An unfinished trial will report its results again."""
+    trial = Trial.load(str(Path(oracle._get_trial_dir(trial_id), "trial.json")))
+    return trial if has_ended else Trial(trial.hyperparameters, trial_id, TrialStatus.RUNNING)
+
+
 def _load_oracle(oracle: keras_tuner.Oracle) -> None:
     """Takes the trials that the oracle has committed, in their order, whatever else is there."""
     state = json.loads(Path(oracle._get_oracle_fname()).read_bytes())
-    oracle.trials = {}
-    for trial_id in state["start_order"]:
-        trial = Trial.load(str(Path(oracle._get_trial_dir(trial_id), "trial.json")))
-        if trial_id not in state["end_order"]:  # An unfinished trial will report its results again.
-            trial = Trial(trial.hyperparameters, trial_id, TrialStatus.RUNNING)
-        oracle.trials[trial_id] = trial
+    ended = set(state["end_order"])
+    oracle.trials = {n: _load_trial(oracle, n, has_ended=n in ended) for n in state["start_order"]}
     oracle.set_state(state)
     waiting = [*oracle._retry_queue, *state["ongoing_trials"].values()]
     oracle._retry_queue = [each for each in dict.fromkeys(waiting) if each not in oracle.end_order]

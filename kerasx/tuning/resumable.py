@@ -1,12 +1,12 @@
 """The mixin that makes a tuner's search resumable."""
 
 import copy
-import functools
 import json
 import math
 import os
 import shutil
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from kerasx import _seeding
 from kerasx._fit._callback import FitCallback
-from kerasx._messages import check_choice, check_positive, warn
+from kerasx._messages import check_choice, check_int, check_positive, warn
 from kerasx._state._stateful import Stateful, as_stateful
 from kerasx._storage._disk import Limits
 from kerasx._storage._paths import AnyPath, Options, to_path
 from kerasx.callbacks import ModelCheckpoint
 from kerasx.data._feed import Feed
-from kerasx.tuning import _outputs, _progress, _tuner_compat
+from kerasx.tuning import _memory, _outputs, _progress, _tuner_compat
+from kerasx.tuning._cross_validation import CrossValidating
+from kerasx.tuning._parallel import _pool, _shares
 from kerasx.tuning._progress import TrialProgress
 from kerasx.tuning._project import Project
 from kerasx.tuning._shared_data import SharedData
@@ -32,13 +34,13 @@ from kerasx.tuning._tuner_compat import PARENT
 _UNTITLED = "untitled_project"
 
 
-class ResumableTuner(_tuner_compat.Seams):
+class ResumableTuner(CrossValidating):
     """Makes a `keras_tuner.Tuner` go on within the trial in which it was killed.
 
     The search then ends with the trials, scores and best model of one that was never stopped.
     List it before the tuner among the bases. Its arguments are the tuner's. `directory` may be a
     URL, with `storage_options`, `upload_deadline` and `outage_limit` as in `ModelCheckpoint`.
-    `carry_state` is for `Hyperband`.
+    `workers` is the number of processes that run trials. `carry_state` is for `Hyperband`.
 
     Examples:
         >>> import keras_tuner
@@ -61,6 +63,7 @@ class ResumableTuner(_tuner_compat.Seams):
     def __init__(
         self,
         *args: Any,
+        workers: int = 1,
         storage_options: Options = None,
         upload_deadline: float = Limits.deadline,
         outage_limit: float = Limits.outage,
@@ -68,7 +71,10 @@ class ResumableTuner(_tuner_compat.Seams):
         **kwargs: Any,
     ) -> None:
         check_choice("carry_state", carry_state, (True, False))
-        self.carry_state = carry_state
+        self.carry_state, self.workers = carry_state, check_int("workers", workers)
+        if self.workers > 1:
+            _check_alone(workers, kwargs.get("distribution_strategy"))
+            _shares.leave_gpu_memory_free()
         directory = kwargs.get("directory") or "."
         parsed = to_path("directory", os.fspath(directory), storage_options)
         limits = Limits(
@@ -91,34 +97,60 @@ class ResumableTuner(_tuner_compat.Seams):
             # Only the chief overwrites, as a restarted worker must not wipe the others' trials.
             kwargs["overwrite"] = False
         self._checkpoint: TrialCheckpoint | None = None
-        self._number = -1
+        self._number, self._values_hash = -1, 0
+        self._report: Callable[[tuple[int, ...]], None] | None = None
         self._first_states: list[tuple[Stateful, Any]] = []
         self._shared_data = SharedData([], Path())
         super().__init__(*args, **kwargs)
 
-    @functools.wraps(keras_tuner.Tuner.search)
     def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
-        self._note_shared_state(fit_kwargs.get("callbacks") or [])
-        folder = self._project.stored(self.project_dir) / f"kerasx-data-{self.tuner_id}"
-        self._shared_data = SharedData([*fit_args, *fit_kwargs.values()], folder)
+        """Runs the trials that are left. The arguments go to `fit`, but for `cv` and `groups`.
+
+        Args:
+            *fit_args: As in keras-tuner.
+            **fit_kwargs: As in keras-tuner. `cv` is a number of folds or a scikit-learn splitter,
+                and makes a trial's score the mean over the folds. Rows with the same value in
+                `groups` stay on one side of each fold.
+        """
+        self.draw_folds(fit_args, fit_kwargs)
         if _tuner_compat.is_worker():
-            return super().search(*fit_args, **fit_kwargs)
+            return self._search_here(fit_args, fit_kwargs)
         with self._project.claimed(self.project_dir):
-            super().search(*fit_args, **fit_kwargs)
+            self.check_folds_are_the_same()
+            if not _tuner_compat.is_distributed():
+                _tuner_compat.requeue_ongoing(self.oracle)
+            if self.workers > 1:
+                _pool.search(self, fit_args, fit_kwargs)
+            else:
+                self._search_here(fit_args, fit_kwargs)
             for trial_id in self.oracle.end_order:
                 TrialProgress.delete(self._trial_folder(trial_id))
+
+    def run_as_worker(self, trial: Trial, report: Any, args: Any, kwargs: Any) -> None:
+        """Runs a trial in a worker's copy of the tuner, which has the trial's folder to itself."""
+        self._report, self.directory = report, str(self._project.work.local)
+        with self._project.claimed(self.local_trial_folder(trial.trial_id)):
+            self._share(args, kwargs, self._progress(trial.trial_id).folder / _progress.DATA)
+            self.try_trial(trial, *args, **kwargs)
+
+    def take_back(self, trial_id: str) -> None:
+        self._project.take_back(self.local_trial_folder(trial_id))
 
     def on_trial_end(self, trial: Trial) -> None:
         metrics, name = self.oracle.get_trial(trial.trial_id).metrics, self.oracle.objective.name
         has_score = metrics.exists(name) and not math.isnan(metrics.get_best_value(name))
         if trial.status != TrialStatus.COMPLETED or not has_score:
-            self._progress(trial.trial_id).fail()
+            for progress in TrialProgress.all_of(self._trial_folder(trial.trial_id)):
+                progress.fail()
         super().on_trial_end(trial)
 
     def get_trial_dir(self, trial_id: str) -> str:
         """Returns the trial's local folder, with the files that it has in a bucket."""
         self._project.fetch_trial(folder := super().get_trial_dir(trial_id), but=[_progress.FOLDER])
         return folder
+
+    def local_trial_folder(self, trial_id: str) -> Path:
+        return Path(super().get_trial_dir(trial_id)).absolute()
 
     def write_json(self, path: Path, content: Any) -> None:
         self._project.write_json(path, content)
@@ -128,19 +160,28 @@ class ResumableTuner(_tuner_compat.Seams):
             TrialProgress.delete(self._trial_folder(trial_id))
 
     def histories_of(self, trial_id: str) -> list[Any]:
-        return [each for each in self._progress(trial_id).results if isinstance(each, tuple)]
+        results = (n.results for n in TrialProgress.all_of(self._trial_folder(trial_id)))
+        return [each for part in results for each in part if isinstance(each, tuple)]
 
-    def begin_trial(self) -> None:
+    def score_trial(self, trial: Trial, *args: Any, **kwargs: Any) -> None:
+        # Running the trial may add to its values, but a restart may leave that part of it out.
+        values = trial.hyperparameters.values
+        self._values_hash = _hash({n: values[n] for n in values if not n.startswith("tuner/")})
+        self.begin_fold()
+        super().score_trial(trial, *args, **kwargs)
+
+    def begin_fold(self) -> None:
         self._number = -1
 
     def begin_execution(self, trial: Trial, callbacks: list[Any]) -> None:
         # Executions count over the whole trial, as a subclass may call `run_trial` for each fold.
         self._number = number = self._number + 1
-        self._subfolder = f"{self.project_name}/trial_{trial.trial_id}/execution{number}"
+        name = "/".join(filter(None, [trial.trial_id, self.fold_folder]))
+        self._subfolder = f"{self.project_name}/trial_{name}/execution{number}"
         for callback in callbacks:
             _outputs.move_files(callback, self._subfolder)
             if isinstance(callback, keras.callbacks.TensorBoard):
-                callback.log_dir = self.log_folder(callback.log_dir, trial.trial_id, number)
+                callback.log_dir = self.log_folder(callback.log_dir, name, number)
 
     def run_execution(self, trial: Trial, *args: Any, **kwargs: Any) -> Any:
         with self._project.failing_the_search():
@@ -149,6 +190,7 @@ class ResumableTuner(_tuner_compat.Seams):
                 self._start_progress(trial, progress)
             if self._number >= len(progress.results):
                 return self._train(trial, progress, args, kwargs)
+            self._report_place(0, -1)
             return progress.result(self._number)
 
     def build_model(self, hp: keras_tuner.HyperParameters) -> Any:
@@ -166,11 +208,21 @@ class ResumableTuner(_tuner_compat.Seams):
             self._checkpoint.join_fits_of(model)
         return model
 
+    def _search_here(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        folder = self._project.stored(self.project_dir) / f"kerasx-data-{self.tuner_id}"
+        self._share(args, kwargs, folder)
+        with _memory.quick_collections():
+            super().search(*args, **kwargs)
+
+    def _report_place(self, fit: int, epoch: int) -> None:
+        if self._report:
+            self._report((self._fold or 0, self._number, fit, epoch))
+
     def _progress(self, trial_id: str) -> TrialProgress:
-        return TrialProgress.of(self._trial_folder(trial_id))
+        return TrialProgress.of(self._trial_folder(trial_id) / self.fold_folder)
 
     def _trial_folder(self, trial_id: str) -> AnyPath:
-        return self._project.stored(super().get_trial_dir(trial_id))
+        return self._project.stored(self.local_trial_folder(trial_id))
 
     def _start_progress(self, trial: Trial, progress: TrialProgress) -> None:
         parent_id = trial.hyperparameters.values.get(PARENT)
@@ -182,6 +234,7 @@ class ResumableTuner(_tuner_compat.Seams):
                 "weights with a new optimizer, as in keras-tuner."
             )
         if parent and self.weights_file(parent_id).exists():
+            self.weights_file(trial.trial_id).parent.mkdir(exist_ok=True)
             shutil.copyfile(self.weights_file(parent_id), self.weights_file(trial.trial_id))
         self._project.work.send_others()
         progress.begin(parent)
@@ -190,8 +243,12 @@ class ResumableTuner(_tuner_compat.Seams):
         self, trial: Trial, progress: TrialProgress, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         values, states = trial.hyperparameters.values, progress.states_of(self._number)
-        own = {name: value for name, value in values.items() if not name.startswith("tuner/")}
-        key = [_tuner_compat.seed_of(self.oracle), _hash(own), self._number, progress.attempt]
+        key = [
+            _tuner_compat.seed_of(self.oracle),
+            self._values_hash,
+            self._number,
+            progress.attempt,
+        ]
         self._seed = _seeding.derive_seed([abs(part) for part in key])
         self._has_parents_state = progress.carries_state and any(states.glob("*/epoch-*"))
         self._has_parents_state &= PARENT in values
@@ -213,6 +270,7 @@ class ResumableTuner(_tuner_compat.Seams):
             self._shared_data,
             self._project,
             dict(values),
+            self._report_place if self._report else None,
         )
         execution = f"{self._subfolder} {progress.attempt}"
         self._shared_data.catch_up(execution)
@@ -224,6 +282,7 @@ class ResumableTuner(_tuner_compat.Seams):
             self._checkpoint = None
             checkpoint.leave_fits()
             _close_fits(callbacks)
+            _memory.drop_compiled_code()
         self._project.work.send_others()
         self._shared_data.save(execution)
         progress.finish_execution(
@@ -231,12 +290,23 @@ class ResumableTuner(_tuner_compat.Seams):
         )
         return result
 
-    def _note_shared_state(self, callbacks: list[Any]) -> None:
-        """What the callbacks' copies still share starts each execution as it started the search."""
+    def _share(self, args: tuple[Any, ...], kwargs: dict[str, Any], data_folder: AnyPath) -> None:
+        self._shared_data = SharedData([*args, *kwargs.values()], data_folder)
+        # What the callbacks' copies still share starts each execution as it started the search.
+        callbacks = kwargs.get("callbacks") or []
         tracked = (item for n in callbacks if isinstance(n, ModelCheckpoint) for item in n.track)
         shared = (n for n in tracked if not isinstance(n, keras.callbacks.Callback | Feed))
         adapters = filter(None, map(as_stateful, shared))
         self._first_states = [(each, copy.deepcopy(each.state_dict())) for each in adapters]
+
+
+def _check_alone(workers: int, strategy: Any) -> None:
+    if strategy is not None or _tuner_compat.is_distributed():
+        other = "`distribution_strategy`" if strategy is not None else "keras-tuner's chief"
+        raise ValueError(
+            f"`workers` divides this machine among processes of its own, so it can't be used with "
+            f"{other}. Received: workers={workers}"
+        )
 
 
 def _close_fits(callbacks: list[Any]) -> None:

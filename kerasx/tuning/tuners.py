@@ -24,7 +24,7 @@ class GridSearch(ResumableTuner, keras_tuner.GridSearch):
 
 
 class BayesianOptimization(ResumableTuner, keras_tuner.BayesianOptimization):
-    """`keras_tuner.BayesianOptimization`, made `Resumable`. It needs scikit-learn.
+    """`keras_tuner.BayesianOptimization`, made `Resumable`.
 
     Examples:
         >>> tuner = kerasx.tuning.BayesianOptimization(build, "loss", project_name="bayesian")

@@ -132,6 +132,12 @@ class Bucket(Storage):
     def delete_folder(self, folder: BucketPath, files: Sequence[BucketPath]) -> None:
         self.delete(files, folder)
 
+    def forget(self, folder: BucketPath) -> None:
+        self.wait()
+        for known in (self._names, self.uploader.stamps):
+            for key in [each for each in known if f"{each}/".startswith(f"{folder.key}/")]:
+                del known[key]
+
     def postpone(self, folder: BucketPath, paths: Collection[BucketPath]) -> None:
         self.uploader.postponed[folder.key] = {each.key for each in paths}
 

@@ -1,0 +1,28 @@
+"""Keeps a long search from growing slow and large."""
+
+import contextlib
+import gc
+import importlib
+import sys
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def quick_collections() -> Iterator[None]:
+    """keras-tuner collects garbage twice for each model, and would go through every module."""
+    if gc.get_freeze_count() > len(gc.get_objects()):  # The script has seen to that itself.
+        yield
+        return
+    importlib.import_module("tensorflow")  # Keras will, to seed it.
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def drop_compiled_code() -> None:
+    """Keras's `clear_session` leaves what the backend has compiled for a trial's model."""
+    if jax := sys.modules.get("jax"):
+        jax.clear_caches()
