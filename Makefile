@@ -116,7 +116,7 @@ benchmarks: $(MINIO) $(VENV)/.backends $(ADDONS)/.installed
 	KERAS_BACKEND=tensorflow $(BIN)/python benchmarks/trackers.py
 	KERAS_BACKEND=jax $(BIN)/python benchmarks/balancing.py
 	KERAS_BACKEND=jax $(BIN)/python benchmarks/divergence.py
-	for backend in tensorflow jax torch; do for script in checkpoint scripts starts positions steps recovery cycles summaries; do \
+	for backend in tensorflow jax torch; do for script in checkpoint scripts starts positions steps recovery cycles summaries searches; do \
 		KERAS_BACKEND=$$backend $(BIN)/python benchmarks/$$script.py || exit; done; done
 
 pictures: $(VENV)/.backends

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kerasx import _keras, explain_nan
-from kerasx._keras import _tf_iterators
+from kerasx._keras import _tf_iterators, _tf_sending
 from kerasx._keras._added_losses import AddedLosses
 from kerasx.callbacks import ModelCheckpoint, RecoverOnNaN
 from tests.events import KERAS
@@ -414,3 +414,8 @@ def test_each_step_can_be_guarded_replayed_and_given_a_lower_rate():
     assert not _keras.has_tracked_no_loss(model)
     model.reset_metrics()
     assert _keras.has_tracked_no_loss(model)
+
+
+@only_on("tensorflow")
+def test_tensorflow_tells_whether_its_operations_are_deterministic():
+    assert _tf_sending.is_deterministic() is False
