@@ -108,6 +108,7 @@ benchmarks: $(MINIO) $(VENV)/.backends $(ADDONS)/.installed
 	$(BIN)/python benchmarks/triplets.py
 	$(BIN)/python benchmarks/retrieval.py
 	$(BIN)/python benchmarks/addons.py
+	$(BIN)/python benchmarks/images.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/aggregation.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/tuning.py
 	KERAS_BACKEND=torch $(BIN)/python benchmarks/limits.py

@@ -49,10 +49,16 @@ try:
         own_optimizer_variables,
         settable_learning_rate,
         slots_by_kind,
+        track_optimizer_variable,
         unbuild_optimizer,
     )
     from kerasx._keras._own_step import (
         BuildsItself,
+        FunctionalModel,
+        are_inputs_and_outputs,
+        loss_from,
+        metric_from,
+        metrics_in_attributes,
         LowerIsBetter,
         compiled_loss,
         compiled_metrics,

@@ -19,6 +19,11 @@ def own_optimizer_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 @checked
+def track_optimizer_variable(optimizer: keras.Optimizer, variable: keras.Variable) -> None:
+    optimizer._track_variable(variable)
+
+
+@checked
 def settable_learning_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
     rate = optimizer._learning_rate
     return rate if isinstance(rate, keras.Variable) else None

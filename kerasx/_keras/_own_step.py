@@ -4,11 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras.src.trainers.compile_utils import MetricsList
+from keras.src.models.functional import Functional
+from keras.src.models.model import functional_init_arguments
+from keras.src.trainers.compile_utils import CompileLoss, MetricsList, get_metric
 
 from kerasx._keras._checks import assign, checked, require
 from kerasx._keras._epoch_loop import map_parts
 from kerasx._keras._versions import JAX_STACKS_BATCHES
+
+FunctionalModel: type = Functional
+are_inputs_and_outputs: Callable[[Any, Any], bool] = functional_init_arguments
+# These turn what `compile` takes for one output into a `Loss`, and into a `Metric` for some data.
+loss_from: Callable[[Any], keras.Loss] = CompileLoss
+metric_from: Callable[[Any, Any, Any], keras.Metric] = get_metric
 
 
 class BuildsItself:
@@ -91,6 +99,11 @@ def metrics_of_submodels(model: keras.Model) -> list[keras.Metric]:
     """Returns the metrics that nested models hold in attributes, which Keras leaves out."""
     parts = model._flatten_layers(include_self=False)
     return [metric for part in parts if isinstance(part, keras.Model) for metric in part._metrics]
+
+
+@checked
+def metrics_in_attributes(model: keras.Model) -> list[keras.Metric]:
+    return [metric for layer in model._flatten_layers() for metric in layer._metrics]
 
 
 def mark_lower_is_better(metric: keras.Metric) -> None:

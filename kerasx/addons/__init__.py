@@ -4,6 +4,7 @@ from kerasx.addons import (
     _successors,
     activations,
     callbacks,
+    image,
     layers,
     losses,
     metrics,
@@ -11,6 +12,6 @@ from kerasx.addons import (
     text,
 )
 
-__all__ = ["activations", "callbacks", "layers", "losses", "metrics", "optimizers", "text"]
+__all__ = ["activations", "callbacks", "image", "layers", "losses", "metrics", "optimizers", "text"]
 
 __getattr__ = _successors.explainer(__name__)

@@ -1,11 +1,13 @@
 """The optimizers of a `StepModel`: which there are, their loss scaling, and their variables."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
 from kerasx import _keras
+from kerasx._messages import warn
 from kerasx._model import _optimizers, _places
 from kerasx._model._named_optimizers import NamedOptimizers, members_of
 from kerasx.models._step import OptimizerName
@@ -22,6 +24,20 @@ def get_optimizer(optimizer: Any) -> keras.Optimizer | None:
             f"Received: optimizer={optimizer!r}"
         )
     return NamedOptimizers(members)
+
+
+def compile_again(model: keras.Model, arguments: dict[str, Any]) -> bool:
+    """Compiles a loaded model, and returns whether its `compile` takes the saved arguments."""
+    try:
+        inspect.signature(model.compile).bind(**arguments)
+    except TypeError:
+        warn(
+            f"{type(model).__name__} was not compiled on loading, as its `compile` has other "
+            "arguments. Override `get_compile_config` and `compile_from_config` too."
+        )
+        return False
+    model.compile(**arguments)
+    return True
 
 
 def with_loss_scaling(model: keras.Model, optimizer: Any) -> Any:

@@ -271,15 +271,8 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         arguments = keras.saving.deserialize_keras_object(config)
         targets = arguments.pop("optimized")
-        try:
-            inspect.signature(self.compile).bind(**arguments)
-        except TypeError:
-            warn(
-                f"{type(self).__name__} was not compiled on loading, as its `compile` has other "
-                "arguments. Override `get_compile_config` and `compile_from_config` too."
-            )
+        if not _compiling.compile_again(self, arguments):
             return
-        self.compile(**arguments)
         places = _places.variable_places(_places.layer_places(self))
         for name, wanted in targets:
             _optimizers.build(self, members_of(self.optimizer)[name], [places[p] for p in wanted])
@@ -316,7 +309,8 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
         """Has Keras's trainer find a native step under the name of the portable one."""
         portable = getattr(self, name)
         if phase.batch is not None:
-            self.__rehearse(portable, phase)
+            with _explaining_tapes(portable):
+                self.__rehearse(portable, phase)
 
         def step(data: Any) -> dict[str, Any]:
             if not phase.logbook.names and phase.batch is None:
@@ -395,6 +389,21 @@ class PortableTrainer(_keras.BuildsItself, RemembersLentState, keras.Model):
             raise NotImplementedError(
                 f"{purpose} needs `{type(self).__name__}.{method}(self, data)`."
             )
+
+
+@contextlib.contextmanager
+def _explaining_tapes(step: Callable[[Any], Any]) -> Iterator[None]:
+    """A step that was written for TensorFlow 2 fails in one of many ways, most of them obscure."""
+    try:
+        yield
+    except Exception as error:
+        code = getattr(inspect.unwrap(step), "__code__", None)
+        if "GradientTape" not in getattr(code, "co_names", ()):
+            raise
+        raise TypeError(
+            f"`{step.__name__}` has failed, and it opens a `tf.GradientTape`. A `StepModel` takes "
+            "gradients with `minimize`. To keep the tape, subclass `kerasx.models.TF2Model`."
+        ) from error
 
 
 def _tidy(data: Any) -> Any:

@@ -1,0 +1,46 @@
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from kerasx.addons.image._ops._random import random_integers as random_integers
+
+abs, cos, exp, floor, round, sign, sin = (  # fmt: skip
+    jnp.abs, jnp.cos, jnp.exp, jnp.floor, jnp.round, jnp.sign, jnp.sin
+)  # fmt: skip
+minimum, maximum, where = jnp.minimum, jnp.maximum, jnp.where
+cast, concatenate, reshape, stack = jnp.astype, jnp.concatenate, jnp.reshape, jnp.stack
+arange, cumsum, sort, sum, max = jnp.arange, jnp.cumsum, jnp.sort, jnp.sum, jnp.max
+rank, shape, stop_gradient = jnp.ndim, jnp.shape, jax.lax.stop_gradient
+
+
+def tensor(value: Any, dtype: str | None = None) -> Any:
+    return jnp.asarray(value.value if isinstance(value, keras.Variable) else value, dtype)
+
+
+def clip(array: Any, low: Any, high: Any) -> Any:
+    """JAX's own halves the gradient at the limits, where the other libraries keep it whole."""
+    return jnp.where(array < low, low, jnp.where(array > high, high, array))
+
+
+def take(array: Any, indices: Any, axis: int = 0) -> Any:
+    return jnp.take(array, indices, axis, mode="clip")
+
+
+def pad(images: Any, margins: Sequence[Sequence[int]], value: Any) -> Any:
+    return jnp.pad(images, margins, constant_values=value)
+
+
+def count(numbers: Any, size: int) -> Any:
+    return jnp.bincount(numbers, length=size)
+
+
+def with_gradient(forward: Any, backward: Any, images: Any, settings: Any) -> Any:
+    function = jax.custom_vjp(forward)
+    function.defvjp(
+        lambda images, settings: (forward(images, settings), settings),
+        lambda settings, upstream: (backward(upstream, settings), None),
+    )
+    return function(images, settings)

@@ -1,0 +1,1 @@
+"""What `TF2Model` has of TensorFlow 2.15. These modules import TensorFlow."""
