@@ -102,6 +102,8 @@ addons-fixture: $(ADDONS)/.installed
 
 tf2-fixture: $(ADDONS)/.installed
 	$(ADDONS)/bin/python tests/checkpoints/tf2_models.py tests/fixtures/tf2
+	for n in 1 2; do $(ADDONS)/bin/python tests/models/tf2_steps.py tensorflow-2 $$n float32 mixed_float16 \
+		> tests/fixtures/tf2_steps/$$n.json || exit; done
 
 benchmarks: export OMP_WAIT_POLICY = PASSIVE
 benchmarks: $(MINIO) $(VENV)/.backends $(ADDONS)/.installed

@@ -43,6 +43,7 @@ try:
     )
     from kerasx._keras._optimizer_steps import SteppedOptimizer
     from kerasx._keras._optimizers import (
+        given_learning_rate,
         inner_optimizers,
         is_spared_decay,
         optimized_variables,
@@ -51,22 +52,23 @@ try:
         slots_by_kind,
         track_optimizer_variable,
         unbuild_optimizer,
+        use_as_learning_rate,
     )
     from kerasx._keras._own_step import (
         BuildsItself,
         FunctionalModel,
-        are_inputs_and_outputs,
-        loss_from,
-        metric_from,
-        metrics_in_attributes,
         LowerIsBetter,
+        are_inputs_and_outputs,
         compiled_loss,
         compiled_metrics,
         forget_compiled_objectives,
+        loss_from,
         loss_tracker,
         mark_built,
         mark_higher_is_better,
         mark_lower_is_better,
+        metric_from,
+        metrics_in_attributes,
         metrics_of_submodels,
     )
     from kerasx._keras._random import (

@@ -10,6 +10,8 @@ from kerasx._keras._checks import checked, require
 class SteppedOptimizer(keras.Optimizer):
     """Gives a subclass the whole of each update, after the clipping and the accumulation."""
 
+    _takes_sparse = False
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         require(keras.Optimizer, "_backend_update_step", "_apply_weight_decay")
@@ -21,7 +23,7 @@ class SteppedOptimizer(keras.Optimizer):
     def _backend_update_step(
         self, grads: Any, trainable_variables: Any, learning_rate: Any
     ) -> None:
-        if keras.backend.backend() == "tensorflow":
+        if keras.backend.backend() == "tensorflow" and not self._takes_sparse:
             import tensorflow as tf
 
             # Only TensorFlow has sparse gradients (for embeddings), and all backends must agree.

@@ -1,8 +1,10 @@
 """An optimizer's variables, and its build."""
 
+from typing import Any
+
 import keras
 
-from kerasx._keras._checks import assign, checked
+from kerasx._keras._checks import assign, checked, require
 
 
 @checked
@@ -27,6 +29,19 @@ def track_optimizer_variable(optimizer: keras.Optimizer, variable: keras.Variabl
 def settable_learning_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
     rate = optimizer._learning_rate
     return rate if isinstance(rate, keras.Variable) else None
+
+
+@checked
+def given_learning_rate(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function, where `learning_rate` has its current value."""
+    return optimizer._learning_rate
+
+
+@checked
+def use_as_learning_rate(optimizer: keras.Optimizer, variable: Any) -> None:
+    """Keras takes no variable as the argument, but works with any in this place."""
+    require(optimizer, "_learning_rate")
+    optimizer._learning_rate = variable
 
 
 @checked

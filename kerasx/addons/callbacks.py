@@ -11,10 +11,11 @@ from kerasx._fit._hooks import Logs
 from kerasx._messages import check_choice, check_number
 from kerasx._model import _processes
 from kerasx.addons import _successors
+from kerasx.addons._progress_bar import TQDMProgressBar
 from kerasx.addons.optimizers import AveragedOptimizerWrapper
 from kerasx.callbacks import ModelCheckpoint
 
-__all__ = ["AverageModelCheckpoint", "TimeStopping"]
+__all__ = ["AverageModelCheckpoint", "TQDMProgressBar", "TimeStopping"]
 
 __getattr__ = _successors.explainer(__name__)
 

@@ -12,7 +12,7 @@ from keras import ops
 from kerasx._keras._added_losses import AddedLosses
 from kerasx._model._arrays import widened
 from kerasx.models import _backend, _conflicts, _term_gradients
-from kerasx.models._term_gradients import GradientOptions
+from kerasx.models._term_gradients import GradientOptions, gradient_from
 
 LossFn = Callable[[], Any]
 Variables = Sequence[keras.Variable]
@@ -68,6 +68,8 @@ class Step:
     # they are finite.
     _unapplied: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
     _is_finite: dict[OptimizerName, Any] = dataclasses.field(default_factory=dict)
+    # The next values of float8's scales, by their `id`. They come as gradients, but are none.
+    _next_scales: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, loss_fn: LossFn, variables: Variables, has_aux: bool) -> tuple[Any, Any]:
         """Returns the total, with regularizers and `add_loss` terms, and `loss_fn`'s result."""
@@ -113,6 +115,7 @@ class Step:
     ) -> tuple[Any, Any, list[Any]]:
         """Returns the total, `loss_fn`'s result, and this replica's share of scaled gradients."""
         names: list[str] = []
+        has_scales = any(map(_is_scale, variables))
 
         def scaled(loss: Any) -> Any:
             share = loss if self.share is None else loss * ops.cast(self.share, loss.dtype)
@@ -123,12 +126,13 @@ class Step:
             return scaled(total), (total, result)
 
         def objectives() -> tuple[list[Any], Any]:
-            """The terms, and then what is differentiated as a whole, if there is any."""
+            """The terms, what is differentiated as a whole, and the total for float8's scales."""
             terms, others, result = self._parts(loss_fn, variables, has_aux)
             names[:], total = terms, add_up([*terms.values(), *others])
             is_aggregated = self.options.aggregation != "sum" and len(terms) > 1
             whole = ([add_up(others)] if others else []) if is_aggregated else [total]
-            return list(map(scaled, [*terms.values(), *whole])), (total, result)
+            for_scales = [total] if has_scales else []
+            return list(map(scaled, [*terms.values(), *whole, *for_scales])), (total, result)
 
         if self.is_rehearsal or not variables:
             _, (total, result) = objectives()
@@ -136,14 +140,24 @@ class Step:
             return total, result, [None] * len(variables)
         if self.options.needs_terms:
             stacks_of, count, (total, result) = _backend.linearize(objectives, variables)
+            if has_scales:
+                count -= 1
+                rows = stacks_of(range(count, count + 1))
+                self._set_scales_aside(list(map(gradient_from, rows, variables)), variables)
             gradients = self._by_term(stacks_of, names, count, variables, name, optimizer)
         else:
             gradients, (total, result) = _backend.differentiate(objective, variables)
+            self._set_scales_aside(gradients, variables)
+        gradients = _without_scales(gradients, variables)
         if all(gradient is None for gradient in gradients):
             raise ValueError(
                 "The loss depends on none of `variables`. The model must run inside `loss_fn`."
             )
         return total, result, gradients
+
+    def _set_scales_aside(self, gradients: list[Any], variables: Variables) -> None:
+        pairs = zip(gradients, variables, strict=True)
+        self._next_scales |= {id(n): each for each, n in pairs if _is_scale(n) and each is not None}
 
     def _by_term(
         self,
@@ -157,16 +171,20 @@ class Step:
         """Logs the terms' gradients and aggregates them. `stacks_of` differentiates objectives."""
         own, scale = range(len(terms)), _scale(optimizer)
         gradients = [None] * len(variables)
+
+        def own_stacks() -> list[Any]:
+            return _without_scales(stacks_of(own), variables)
+
         if count > len(terms):
             rows = stacks_of(range(len(terms), count))
-            gradients = list(map(_term_gradients.gradient_from, rows, variables))
+            gradients = list(map(gradient_from, rows, variables))
         if not terms:
             return gradients
         if self.options.aggregation == "sum" or len(terms) == 1:
             if self.options.logs_terms:
-                self._diagnose(name, terms, lambda: stacks_of(own), scale)
+                self._diagnose(name, terms, own_stacks, scale)
             return gradients
-        stacks = _term_gradients.over_replicas(stacks_of(own))
+        stacks = _term_gradients.over_replicas(own_stacks())
         gram = _term_gradients.gram_matrix(stacks, len(terms), scale)
         norms, cosines = _conflicts.norms_and_cosines(gram)
         self._log_terms(name, terms, gram)
@@ -176,7 +194,7 @@ class Step:
         factors = factors[None, :] / _backend.replicas()
         for index, (stack, variable) in enumerate(zip(stacks, variables, strict=True)):
             if stack is not None:
-                found = _term_gradients.gradient_from(factors @ stack, variable)
+                found = gradient_from(factors @ stack, variable)
                 gradients[index] = found if gradients[index] is None else gradients[index] + found
         return gradients
 
@@ -237,6 +255,9 @@ class Step:
         """Applies true gradients. Returns the loss that they came from, if that is known."""
         total, is_finite = self._unapplied.pop(name, None), self._is_finite.get(name)
         is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        scales = list(filter(_is_scale, variables))
+        gradients = [n for n, each in zip(gradients, variables, strict=True) if not _is_scale(each)]
+        variables = [each for each in variables if not _is_scale(each)]
         if is_scaled or self.options.diagnostics:
             is_finite = _all_finite(gradients, is_finite)
         if self.options.diagnostics:
@@ -250,7 +271,7 @@ class Step:
         if is_scaled:
             # The optimizer skips the update and lowers its scale when it sees NaN.
             gradients = _each(lambda each: ops.where(is_finite, each, float("nan")), gradients)
-        self.apply_scaled(gradients, variables, name, optimizer)
+        self.apply_scaled([*gradients, *[None] * len(scales)], variables + scales, name, optimizer)
         return total
 
     def apply_scaled(
@@ -263,7 +284,9 @@ class Step:
         if self.is_rehearsal:
             self.targets.setdefault(name, []).extend(variables)
         elif variables:
-            _backend.apply(optimizer, gradients, variables)
+            pairs = zip(gradients, variables, strict=True)
+            given = [self._next_scales.pop(id(n), n.value) if _is_scale(n) else g for g, n in pairs]
+            _backend.apply(optimizer, given, variables)
 
 
 def scalar(complaint: str, value: Any) -> Any:
@@ -305,6 +328,14 @@ def check_count(complaint: str, gradients: Any, variables: Variables) -> None:
             f"{complaint} a list with a gradient for each of the {len(variables)} variables. "
             f"Received: {found}"
         )
+
+
+def _is_scale(variable: keras.Variable) -> bool:
+    return getattr(variable, "overwrite_with_gradient", False)
+
+
+def _without_scales(gradients: Sequence[Any], variables: Variables) -> list[Any]:
+    return [None if _is_scale(n) else each for each, n in zip(gradients, variables, strict=True)]
 
 
 def _scale(optimizer: keras.Optimizer) -> Any:

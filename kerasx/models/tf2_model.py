@@ -224,7 +224,9 @@ class TF2Model(_keras.BuildsItself, keras.Model):
         for optimizer, updated in state.updated.items():
             # As in any model, a frozen variable loses its moments.
             known = _keras.optimized_variables(optimizer)
-            _optimizers.build(self, optimizer, [n for n in known if n.trainable or id(n) in updated])
+            _optimizers.build(
+                self, optimizer, [n for n in known if n.trainable or id(n) in updated]
+            )
         state.traced_with[name] = list(map(id, self.trainable_variables))
 
     def __build_optimizer(self, optimizer: keras.Optimizer, variables: list[Any]) -> None:

@@ -110,7 +110,7 @@ class _Sweeper(FitCallback):
         self._bar = keras.utils.Progbar(
             len(rates), verbose=verbose, stateful_metrics=["rate", "loss"]
         )
-        self._updates = self._idle_batches = 0
+        self._updates, self._is_first_pass = 0, True
         self._losses: list[float] = []
 
     def _kerasx_prepare(self) -> None:
@@ -146,6 +146,9 @@ class _Sweeper(FitCallback):
 
     def _kerasx_batches_end(self) -> None:
         running = self._fit.running
+        if self._is_first_pass and self.sweep.rates:
+            self._is_first_pass = False
+            self.sweep = dataclasses.replace(self.sweep, pass_length=len(self.sweep.rates))
         # Once a generator is used up, Keras would serve its first batches again and again.
         if not self._fit.clock.batch or (running and running.training.is_generator):
             self._fit.model.stop_training = True

@@ -157,6 +157,41 @@ add(optimizer, "MovingAverage", "SGD", start_step=3, dynamic_decay=True)
 add(optimizer, "MovingAverage", "SGD", num_updates=5)
 
 
+def extended(name, arguments, settings, kit, data):
+    kind = kit.tfa.optimizers.extend_with_decoupled_weight_decay(getattr(kit.optimizers, name))
+    made, path = kind(0.05, learning_rate=0.1), []
+    variables = [kit.variable(data.normal(3), each) for each in ("kernel", "bias")]
+    for step in range(4):
+        gradients = [kit.tensor(each.numpy() + data.normal(3)) for each in variables]
+        pairs = list(zip(gradients, variables, strict=True))
+        made.apply_gradients(pairs, decay_var_list=variables[:1] if step == 2 else None)
+        path.append([each.numpy().copy() for each in variables])
+    return [np.array(path)]
+
+
+add(extended, "Adamax")
+
+
+def fitted(name, arguments, settings, kit, data):
+    """A small model's weights after `fit`. Its name would match the regex, and must not."""
+    layers, tfa = kit.keras.layers, kit.tfa
+    body = [layers.Embedding(30, 3), layers.LayerNormalization(), layers.Flatten()]
+    model = kit.keras.Sequential([*body, layers.Dense(3), layers.Dense(4)], name="normal_or_not")
+    model.build((None, 2))
+    model.set_weights([data.normal(*each.shape) for each in model.get_weights()])
+    pairs = [(kit.optimizers.SGD(0.1, 0.5), model.layers[-1]), (tfa.optimizers.LazyAdam(0.1), body)]
+    given = {"MultiOptimizer": [pairs], "LazyAdam": [0.1], "LAMB": [0.1]}[name]
+    model.compile(getattr(tfa.optimizers, name)(*given, **settings), "mse")
+    words = data.rng.integers(0, 30, (ROWS, 2))
+    model.fit(words, data.reals, batch_size=4, epochs=2, shuffle=False, verbose=0)
+    return model.get_weights()
+
+
+add(fitted, "LazyAdam", decay=0.1)
+add(fitted, "MultiOptimizer")
+add(fitted, "LAMB", weight_decay=0.3, exclude_from_weight_decay=["norm", "embed"])
+
+
 def rate(name, arguments, settings, kit, data):
     if name == "CyclicalLearningRate":
         settings = {"scale_fn": lambda cycle: 1 / cycle}
@@ -217,6 +252,44 @@ add(layer, "WeightNormalization", (3, 5, 4), "Dense")
 add(layer, "WeightNormalization", (3, 5, 4), "Conv1D")
 add(layer, "WeightNormalization", (3, 5, 4), "Dense", data_init=False)
 add(layer, "WeightNormalization", (3, 5, 4), "LSTM", data_init=False)
+add(layer, "Sparsemax", (3, 4, 2), axis=1)
+for kind in ("Average", "Max"):
+    add(layer, f"Adaptive{kind}Pooling1D", (2, 6, 2), output_size=3)
+    add(layer, f"Adaptive{kind}Pooling2D", (2, 4, 6, 2), output_size=(2, 3))
+    first = {"output_size": 2, "data_format": "channels_first"}
+    add(layer, f"Adaptive{kind}Pooling3D", (1, 2, 2, 4, 6), **first)
+
+
+def attention(name, arguments, settings, kit, data):
+    made, (count, *mask_shape) = getattr(kit.tfa.layers, name)(3, 2, **settings), arguments
+    query, *others = [data.normal(2, 3, 4), data.normal(2, 5, 3), data.normal(2, 5, 2)][:count]
+    mask = data.rng.random((*mask_shape, 3, 5)) < 0.5
+    keywords = {"mask": kit.tensor(mask | (np.arange(5) == 1))} if mask_shape else {}
+
+    def call(query):
+        return made([query, *map(kit.tensor, others)], **keywords)
+
+    call(kit.tensor(query))
+    made.set_weights([data.normal(*each.shape) / 2 for each in made.get_weights()])
+    return call(kit.tensor(query)) if made.return_attn_coef else kit.with_gradients(call, query)
+
+
+add(attention, "MultiHeadAttention", 2)
+add(attention, "MultiHeadAttention", 3, 2, output_size=5, use_projection_bias=False)
+add(attention, "MultiHeadAttention", 3, 2, 2, return_attn_coef=True)
+
+
+def spectral(name, arguments, settings, kit, data):
+    made = getattr(kit.tfa.layers, name)(getattr(kit.keras.layers, arguments[0])(3, 2), **settings)
+    x = kit.tensor(data.classes[None] % 3 if "Embedding" in arguments else data.normal(2, 5, 4))
+    made(x)
+    made.w.assign(data.normal(*made.w.shape))
+    made.u.assign(data.normal(*made.u.shape))
+    return [*(made(x, training=each) for each in (False, True, True, False)), made.w, made.u]
+
+
+add(spectral, "SpectralNormalization", "Conv1D")
+add(spectral, "SpectralNormalization", "Embedding", power_iterations=3)
 
 
 def activation(name, arguments, settings, kit, data):
@@ -226,6 +299,79 @@ def activation(name, arguments, settings, kit, data):
 
 add(activation, "gelu")
 add(activation, "mish")
+add(activation, "hardshrink", lower=-1.0)
+add(activation, "softshrink", upper=2.0)
+add(activation, "tanhshrink")
+add(activation, "sparsemax", axis=0)
+
+
+def image(name, arguments, settings, kit, data):
+    """An argument is a shape, for images from 0 to 4 or points among them, or else a value."""
+    settings, function = dict(settings), getattr(kit.tfa.image, name)
+    dtype, has_gradient = settings.pop("dtype", "float32"), settings.pop("gradient", True)
+    shapes = [each for each in arguments if isinstance(each, tuple)]
+    arrays = [np.float32(data.rng.uniform(-1, 6, each)) for each in shapes]
+    top = 4 if has_gradient and dtype == "float32" else 256
+    arrays[0] = data.rng.uniform(0, top, shapes[0]).astype(dtype)
+
+    def call(*tensors):
+        return function(*tensors, *arguments[len(shapes) :], **settings)
+
+    value = call(*map(kit.tensor, arrays))
+    is_same_dtype = kit.tensor(float(dtype in str(value.dtype)))
+    if top == 256:
+        return [value, is_same_dtype]
+    probe = kit.tensor(data.normal(*value.shape))
+    return [is_same_dtype, *kit.with_gradients(lambda *each: call(*each) * probe, *arrays)]
+
+
+BATCH, COLOUR, GRAY, BYTES = (2, 5, 6, 2), (5, 6, 3), (5, 6), {"dtype": "uint8"}
+for mode in ("constant", "reflect", "wrap", "nearest"):
+    far = [1.9, 0.83, -7.1, -0.61, 2.3, 3.3, 0.011, -0.02]
+    add(image, "transform", BATCH, far, "nearest", mode, fill_value=1.5)
+    add(image, "transform", GRAY, far, "BILINEAR", mode, [7, 4], fill_value=1.5)
+add(image, "rotate", BATCH, [0.3, -2.0])
+add(image, "rotate", COLOUR, 0.7, "bilinear", **BYTES)
+add(image, "translate", BATCH, [[1.5, -0.5], [-2.5, 1.0]])
+add(image, "translate", COLOUR, [0.3, -1.2], "bilinear", "reflect")
+add(image, "translate_xy", COLOUR, [2, -1], [9, 8, 7], **BYTES)
+add(image, "shear_x", COLOUR, 0.4, [9, 8, 7], **BYTES)
+add(image, "shear_y", COLOUR, -0.7, 128, **BYTES)
+add(image, "gaussian_filter2d", BATCH)
+add(image, "gaussian_filter2d", GRAY, [4, 3], [0.7, 2.0], "CONSTANT", 2)
+add(image, "gaussian_filter2d", COLOUR, 5, 1.5, "SYMMETRIC", **BYTES)
+add(image, "mean_filter2d", BATCH)
+add(image, "mean_filter2d", COLOUR, [2, 5], "SYMMETRIC")
+add(image, "median_filter2d", BATCH)
+add(image, "median_filter2d", GRAY, [2, 3], "CONSTANT", 1)
+add(image, "median_filter2d", COLOUR, 5, **BYTES)
+add(image, "median_filter2d", (6, 7), [9, 11], "SYMMETRIC", **BYTES)
+add(image, "dense_image_warp", BATCH, (2, 5, 6, 2))
+add(image, "interpolate_bilinear", BATCH, (2, 9, 2))
+add(image, "interpolate_bilinear", BATCH, (2, 9, 2), "xy")
+add(image, "resampler", BATCH, (2, 3, 4, 2))
+add(image, "cutout", BATCH, [2, 4], [[0, 1], [3, 5]], 7.0)
+add(image, "cutout", BATCH, 2, **BYTES)
+add(image, "equalize", (2, 20, 30, 2), **BYTES)
+add(image, "equalize", (30, 20), gradient=False)
+add(image, "sharpness", COLOUR, 1.7, **BYTES)
+add(image, "sharpness", BATCH, 0.3, gradient=False)
+
+
+def of_values(name, arguments, settings, kit, data):
+    function = getattr(kit.tfa.image, name, None) or getattr(kit.tfa.image.transform_ops, name)
+    return [function(*(kit.tensor(np.float32(n)) if np.ndim(n) else n for n in arguments))]
+
+
+add(of_values, "blend", [[0, 100, 255]], [[201, 200, 3]], 0.3)
+add(of_values, "blend", [[0, 100, 255]], [[201, 200, 3]], 1.6)
+add(of_values, "angles_to_projective_transforms", [0.3, -1], 5.0, 8.0)
+add(of_values, "translations_to_projective_transforms", [[3, -1], [0, 2]])
+add(of_values, "flat_transforms_to_matrices", far)
+add(of_values, "matrices_to_flat_transforms", [[1, 2, 3], [4, 5, 6], [7, 8, 2]])
+CASES["compose_transforms"] = lambda kit, data: [
+    kit.tfa.image.compose_transforms([kit.tensor(np.float32(n)) for n in (far, far[::-1])])
+]
 
 
 def field(name, arguments, settings, kit, data):

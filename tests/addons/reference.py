@@ -98,7 +98,7 @@ def write_pieces(folder, seed):
     names = {
         part: [name for name in vars(module) if name[0] != "_" and name not in submodules(module)]
         for part, module in vars(tfa).items()
-        if part in ("activations", "callbacks", "layers", "losses", "metrics", "optimizers", "text")
+        if part in "activations callbacks image layers losses metrics optimizers text".split()
     }
     np.savez_compressed(
         folder / "pieces.npz", values=values, shapes=json.dumps(shapes), names=json.dumps(names)

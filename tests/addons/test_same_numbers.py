@@ -72,7 +72,7 @@ def test_a_saved_model_predicts_and_trains_on_as_it_did(name):
 def test_each_name_of_addons_is_here_or_says_what_became_of_it():
     names = json.loads(str(np.load(FIXTURE / "pieces.npz")["names"]))
     modules = {getattr(tfa, part): listed for part, listed in names.items()}
-    modules[tfa] = ["image", "options", "register_all", "rnn", "seq2seq", "types"]
+    modules[tfa] = ["options", "register_all", "rnn", "seq2seq", "types"]
     for module, listed in modules.items():
         for name in set(listed) - set(module.__all__):
             with pytest.raises(AttributeError, match=f"'{name}'.*successor"):

@@ -41,7 +41,9 @@ def _split(ops: Any, coordinates: Any, size: Any) -> tuple[Any, Any]:
 def _pixels(ops: Any, images: Any, coordinates: Any) -> tuple[Any, Any]:
     """Returns all the pixels as rows, and the first row of each image."""
     count, height, width, channels = ops.shape(images)
-    firsts = ops.reshape(ops.arange(count) * (height * width), [-1] + [1] * (ops.rank(coordinates) - 1))
+    firsts = ops.reshape(
+        ops.arange(count) * (height * width), [-1] + [1] * (ops.rank(coordinates) - 1)
+    )
     return ops.reshape(images, [-1, channels]), firsts
 
 

@@ -52,7 +52,9 @@ def random_cutout(images: Any, mask_size: Any, constant_values: Any = 0, seed: A
     images, halves = _batch(ops, images), _halves(ops, mask_size)
     count, *sizes = ops.shape(images)[:3]
     rooms = ops.tensor(sizes, "int32") - 2 * halves
-    drawn = ops.reshape(ops.random_integers(count * 2, seed), [-1, 2]) % ops.where(rooms > 0, rooms, 1)
+    drawn = ops.reshape(ops.random_integers(count * 2, seed), [-1, 2]) % ops.where(
+        rooms > 0, rooms, 1
+    )
     centres = ops.where(rooms > 0, halves + drawn, ops.tensor(sizes, "int32") // 2)
     return cutout(images, mask_size, centres, constant_values)
 

@@ -68,7 +68,9 @@ def mean_filter2d(
     batch, as_given = _images.as_batch(ops, image)
     values = _padded(ops, _images.widened(ops, batch), window, padding, constant_values)
     for axis, size in zip((1, 2), window, strict=True):
-        values = weighted_sum(ops, values, ops.tensor([1 / size] * size, _images.dtype_of(values)), axis)
+        values = weighted_sum(
+            ops, values, ops.tensor([1 / size] * size, _images.dtype_of(values)), axis
+        )
     return as_given(_images.narrowed(ops, values, batch))
 
 
@@ -96,11 +98,16 @@ def median_filter2d(
         low, high = (ordered[..., each] for each in middle)
     else:
         for a, b in _comparisons(area, middle):
-            values[a], values[b] = ops.minimum(values[a], values[b]), ops.maximum(values[a], values[b])
+            values[a], values[b] = (
+                ops.minimum(values[a], values[b]),
+                ops.maximum(values[a], values[b]),
+            )
         low, high = (values[each] for each in middle)
     if area % 2:
         return as_given(low)
-    return as_given(ops.cast((_images.widened(ops, low) + _images.widened(ops, high)) / 2, low.dtype))
+    return as_given(
+        ops.cast((_images.widened(ops, low) + _images.widened(ops, high)) / 2, low.dtype)
+    )
 
 
 def shifted(ops: Any, images: Any, count: int, axis: int) -> list[Any]:
@@ -127,7 +134,9 @@ def _padded(ops: Any, images: Any, window: Sequence[int], padding: str, value: A
                 f'unless `padding` is "CONSTANT". Received: filter_shape={tuple(window)}'
             )
         at = ops.arange(size + before + after) - before
-        at = ops.where(at < 0, -at - repeats, ops.where(at >= size, 2 * size - 2 + repeats - at, at))
+        at = ops.where(
+            at < 0, -at - repeats, ops.where(at >= size, 2 * size - 2 + repeats - at, at)
+        )
         images = ops.take(images, at, axis=axis)
     return images
 

@@ -1,9 +1,11 @@
-"""Normalizations within each row of a batch. Keras has their arithmetic."""
+"""Normalizations within each row of a batch."""
 
 from typing import Any
 
 import keras
+from keras import ops
 
+from kerasx._model._arrays import widened
 from kerasx.losses._triplet import serializable
 
 
@@ -24,6 +26,25 @@ class GroupNormalization(keras.layers.GroupNormalization):
             raise ValueError(f"`axis` must not be that of the batch. Received: axis={self.axis}")
         super().build(input_shape)
 
+    def call(self, inputs: Any) -> Any:
+        """It finds a factor and a shift for each channel, so it goes through the inputs less."""
+        x, axis = widened(inputs), self.axis % len(inputs.shape)
+        others = [each for each in range(1, len(x.shape)) if each != axis]
+        size = x.shape[axis] // self.groups
+        mean, variance = (ops.reshape(n, (-1, self.groups, size)) for n in _moments(x, others))
+        centre = ops.mean(mean, -1, keepdims=True)
+        variance = ops.mean(variance + ops.square(mean - centre), -1, keepdims=True)
+        factor = ops.rsqrt(variance + self.epsilon) * self._by_group(self.gamma, 1, x.dtype, size)
+        shift = self._by_group(self.beta, 0, x.dtype, size) - centre * factor
+        shape = [-1, *(1 if each in others else x.shape[axis] for each in range(1, len(x.shape)))]
+        outputs = x * ops.reshape(factor, shape) + ops.reshape(shift, shape)
+        return ops.cast(outputs, self.compute_dtype)
+
+    def _by_group(self, variable: Any, default: float, dtype: Any, size: int) -> Any:
+        if variable is None:
+            return ops.full((self.groups, size), default, dtype)
+        return ops.reshape(ops.cast(variable, dtype), (self.groups, size))
+
 
 @serializable
 class InstanceNormalization(GroupNormalization):
@@ -41,3 +62,14 @@ class InstanceNormalization(GroupNormalization):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "groups": -1})
+
+
+def _moments(x: Any, axes: list[int]) -> tuple[Any, Any]:
+    if not axes:
+        return x, ops.zeros_like(x)
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.nn.moments(x, axes)  # It has one kernel for the squared differences.
+    mean = ops.mean(x, axes, keepdims=True)
+    return mean, ops.mean(ops.square(x - ops.stop_gradient(mean)), axes, keepdims=True)

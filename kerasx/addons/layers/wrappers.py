@@ -1,14 +1,16 @@
 """A kernel that is trained as a direction and a length."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from kerasx import _keras
+from kerasx._model import _extending
 from kerasx._model._arrays import widened
+from kerasx.addons.layers._replacing import replaced
 from kerasx.losses import _replicas
 from kerasx.losses._triplet import serializable
 
@@ -61,8 +63,10 @@ class WeightNormalization(keras.layers.Wrapper):
         self.g = self.add_weight(kernel.shape[-1:], start, kernel.dtype, autocast=False, name="g")
         self.v = kernel
         self.initialized = self.add_weight((), "zeros", "float32", name="initialized", **settings)
-        # TensorFlow Addons keeps a copy of the layer here, so its files have a value for each
-        # spare.
+        if keras.backend.backend() == "jax" and not self.data_init:
+            _extending.extend(self.g, before=(_Length,))
+            self.g.start_from = self._start_length
+        # Addons keeps a copy of the layer here, so its files have a value for each spare.
         self._spares = [
             self.add_weight(each.shape, "zeros", each.dtype, name=f"spare_{each.name}", **settings)
             for each in (self.layer.weights if self.data_init else ())
@@ -71,7 +75,7 @@ class WeightNormalization(keras.layers.Wrapper):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         if not _keras.is_inferring_shapes():
             self._initialize(inputs)
-        with self._replaced(*self._kernel_and_bias()):
+        with replaced(self._owner, zip((self.v, self._bias), self._kernel_and_bias(), strict=True)):
             return self.layer(inputs, training=training)
 
     def remove(self) -> keras.Layer:
@@ -92,8 +96,7 @@ class WeightNormalization(keras.layers.Wrapper):
 
     def finalize_state(self) -> None:
         """Keras calls this after it has read an `.h5` file, in which `g` may not be set yet."""
-        if not (self.data_init or self.initialized.numpy()):
-            self.g.assign(_norm(self.v.value))
+        self._start_length()
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "data_init": self.data_init}
@@ -105,6 +108,10 @@ class WeightNormalization(keras.layers.Wrapper):
     @property
     def _bias(self) -> Any:
         return getattr(self.layer, "bias", None)
+
+    def _start_length(self) -> None:
+        if not (self.data_init or self.initialized.numpy()):
+            self.g.assign(_norm(self.v.value))
 
     def _spare(self, variable: keras.Variable) -> keras.Variable:
         return next(
@@ -184,16 +191,18 @@ class WeightNormalization(keras.layers.Wrapper):
         fitted = [(self.g, self.g.value * ops.tile(scale, [repeats]))]
         return fitted if self._bias is None else [*fitted, (self._bias, -mean * scale)]
 
-    @contextlib.contextmanager
-    def _replaced(self, kernel: Any, bias: Any) -> Iterator[None]:
-        """Puts `kernel` and `bias` in the inner layer's attributes, in place of its variables."""
-        values = {id(self.v): kernel, **({} if bias is None else {id(self._bias): bias})}
-        with contextlib.ExitStack() as undo:
-            for name, held in list(vars(self._owner).items()):
-                if id(held) in values:
-                    value = ops.cast(values[id(held)], self._owner.compute_dtype)
-                    undo.callback(_keras.shadow(self._owner, name, value))
-            yield
+
+class _Length(keras.Variable):
+    """A step on JAX can't set `g`, so until the first call it is set whenever it is read."""
+
+    start_from: Callable[[], None]
+
+    @property
+    def value(self) -> Any:
+        if _keras.current_scope() is None and not _keras.is_inferring_shapes():
+            with _keras.outside_traces():
+                self.start_from()
+        return super().value
 
 
 def _norm(kernel: Any) -> Any:

@@ -8,10 +8,17 @@ from kerasx.addons.optimizers.cyclical_learning_rate import (
     Triangular2CyclicalLearningRate,
     TriangularCyclicalLearningRate,
 )
+from kerasx.addons.optimizers.discriminative_layer_training import MultiOptimizer
 from kerasx.addons.optimizers.lamb import LAMB
+from kerasx.addons.optimizers.lazy_adam import LazyAdam
 from kerasx.addons.optimizers.lookahead import Lookahead
 from kerasx.addons.optimizers.rectified import AdaBelief, RectifiedAdam
-from kerasx.addons.optimizers.weight_decay_optimizers import SGDW, AdamW
+from kerasx.addons.optimizers.weight_decay_optimizers import (
+    SGDW,
+    AdamW,
+    DecoupledWeightDecayExtension,
+    extend_with_decoupled_weight_decay,
+)
 
 __all__ = [
     "LAMB",
@@ -21,12 +28,16 @@ __all__ = [
     "AdamW",
     "AveragedOptimizerWrapper",
     "CyclicalLearningRate",
+    "DecoupledWeightDecayExtension",
     "ExponentialCyclicalLearningRate",
+    "LazyAdam",
     "Lookahead",
     "MovingAverage",
+    "MultiOptimizer",
     "RectifiedAdam",
     "Triangular2CyclicalLearningRate",
     "TriangularCyclicalLearningRate",
+    "extend_with_decoupled_weight_decay",
 ]
 
 __getattr__ = _successors.explainer(__name__)

@@ -8,6 +8,7 @@ import numpy as np
 
 from kerasx import _keras
 from kerasx._messages import warn
+from kerasx.addons.optimizers import _fused
 
 
 class AddonsOptimizer(_keras.SteppedOptimizer):
@@ -40,6 +41,11 @@ class AddonsOptimizer(_keras.SteppedOptimizer):
 
     def _slots(self, variables: Sequence[keras.Variable], name: str) -> list[keras.Variable]:
         return [self.add_variable_from_reference(each, name) for each in variables]
+
+    def _descend(self, variable: keras.Variable, rate: Any, direction: Any) -> None:
+        if _fused.IS_TENSORFLOW:
+            return _fused.descend(variable, rate, direction)
+        self.assign_sub(variable, rate * direction)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Sets the state. Before `build`, it may be in Keras 2's order, and waits until then."""

@@ -20,6 +20,7 @@ class MomentOptimizer(DecayingOptimizer):
         self.epsilon = check_number("epsilon", epsilon or keras.backend.epsilon(), 0)
 
     def _make_slots(self, variables: Sequence[keras.Variable]) -> None:
+        super()._make_slots(variables)
         self._momentums = self._slots(variables, "momentum")
         self._velocities = self._slots(variables, "velocity")
 

@@ -1,12 +1,13 @@
 """An optimizer around another, with a copy of each variable that follows it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from kerasx import _keras
+from kerasx.addons.optimizers import _fused
 from kerasx.addons.optimizers._base import AddonsOptimizer
 
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
@@ -21,17 +22,12 @@ class Wrapper(AddonsOptimizer):
     _SLOT: ClassVar[str]
 
     def __init__(self, optimizer: Any, name: str, **kwargs: Any) -> None:
-        inner = keras.optimizers.get(optimizer)
-        is_scaled = isinstance(inner, keras.optimizers.LossScaleOptimizer)
-        if inner is None or is_scaled or inner.loss_scale_factor:
-            raise ValueError(
-                "`optimizer` must be an optimizer without a loss scale, which goes around the "
-                f"{type(self).__name__}. Received: optimizer={optimizer!r}"
-            )
+        inner = inner_from(optimizer, self)
         if others := kwargs.keys() - _CLIPPING:
             raise ValueError(f"{sorted(others)} must be given to the inner `optimizer`.")
         super().__init__(learning_rate=0.0, name=name, **kwargs)
         self.inner_optimizer = inner
+        self._takes_sparse = getattr(inner, "_takes_sparse", False)
 
     @property
     def learning_rate(self) -> Any:
@@ -57,7 +53,7 @@ class Wrapper(AddonsOptimizer):
             self.inner_optimizer.build(variables)
         self._copies = self._slots(variables, self._SLOT)
         for copy, variable in zip(self._copies, variables, strict=True):
-            copy.assign(ops.copy(variable.value))
+            copy.assign(ops.copy(ops.convert_to_tensor(variable)))
 
     def _share(self, step: Any) -> Any:
         """Returns the share by which a copy moves to its variable after update `step` (from 0)."""
@@ -68,20 +64,25 @@ class Wrapper(AddonsOptimizer):
     def _update_all(self, gradients: list[Any], variables: list[Any], learning_rate: Any) -> None:
         step = ops.copy(ops.cast(self.iterations, "int32"))
         copies = [self._copies[self._index(each)] for each in variables]
-        # Keras may build an optimizer long before its first step, as `evaluate` does, and the
-        # script may load other weights in between.
-        is_first = step == 0
-        starts = [
-            ops.where(is_first, v.value, c.value) for v, c in zip(variables, copies, strict=True)
-        ]
+        pairs = list(zip(variables, copies, strict=True))
+
+        def start() -> None:
+            # Keras may build an optimizer long before its first step, as `evaluate` does, and
+            # the script may load other weights in between.
+            for variable, copy in pairs:
+                self.assign(copy, ops.where(step == 0, variable, copy))
+
+        def follow() -> None:
+            for variable, copy in pairs:
+                own = ops.cast(share, variable.dtype)
+                self._descend(copy, own, ops.subtract(copy, variable))
+                self._followed(variable, copy, own)
+
+        _skip_unless(step == 0, start)
         self.inner_optimizer.apply(gradients, variables)
         has_updated = ops.cast(self.iterations, "int32") > step
         share = ops.where(has_updated, ops.cast(self._share(step), "float32"), 0)
-        for variable, copy, start in zip(variables, copies, starts, strict=True):
-            own = ops.cast(share, variable.dtype)
-            moved = start * (1 - own) + variable.value * own
-            self.assign(copy, moved)
-            self._followed(variable, moved, own)
+        _skip_unless(share > 0, follow)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -90,14 +91,28 @@ class Wrapper(AddonsOptimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        inner = config["optimizer"]
-        if isinstance(inner, dict) and inner["config"].get("decay") == 0:
-            # Keras 2 wrote `decay` for each optimizer, and Keras 3 warns of it.
-            settings = {name: value for name, value in inner["config"].items() if name != "decay"}
-            inner = {**inner, "config": settings}
-        inner = (
-            keras.optimizers.deserialize(inner, custom_objects)
-            if isinstance(inner, dict)
-            else inner
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            return cls(**config)
+
+
+def inner_from(optimizer: Any, outer: keras.Optimizer) -> keras.Optimizer:
+    """Takes an optimizer, its name or its config."""
+    if isinstance(optimizer, dict) and optimizer["config"].get("decay") == 0:
+        # Keras 2 wrote `decay` for each optimizer, and Keras 3 warns of it.
+        settings = {name: value for name, value in optimizer["config"].items() if name != "decay"}
+        optimizer = {**optimizer, "config": settings}
+    inner = keras.optimizers.get(optimizer)
+    is_scaled = isinstance(inner, keras.optimizers.LossScaleOptimizer)
+    if inner is None or is_scaled or inner.loss_scale_factor:
+        raise ValueError(
+            "`optimizer` must be an optimizer without a loss scale, which goes around the "
+            f"{type(outer).__name__}. Received: optimizer={optimizer!r}"
         )
-        return cls(**{**config, "optimizer": inner})
+    return inner
+
+
+def _skip_unless(is_needed: Any, change: Callable[[], None]) -> None:
+    """`change` does nothing unless it is needed. Only TensorFlow's graphs gain from a branch."""
+    if _fused.IS_TENSORFLOW:
+        return ops.cond(is_needed, change, lambda: None)
+    change()

@@ -32,7 +32,7 @@ class AveragedOptimizerWrapper(Wrapper):
     def swap_weights(self) -> None:
         """Exchanges the trained variables and their averages. A second call undoes it."""
         for variable, average in self._pairs():
-            trained = ops.copy(variable.value)
+            trained = ops.copy(ops.convert_to_tensor(variable))
             variable.assign(ops.copy(average.value))
             average.assign(trained)
 

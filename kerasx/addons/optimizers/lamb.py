@@ -1,11 +1,13 @@
 """Adam with a step that is in proportion to each variable's norm."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
-from kerasx.addons.optimizers._decaying import Patterns, as_patterns, is_matched
 from kerasx.addons.optimizers._moments import MomentOptimizer
+from kerasx.addons.optimizers._names import Patterns, as_patterns, matching
 from kerasx.losses._triplet import serializable
 
 
@@ -25,7 +27,7 @@ class LAMB(MomentOptimizer):
         beta_2: As in Adam.
         epsilon: As in Adam.
         weight_decay: It times the variable is added to Adam's step.
-        exclude_from_weight_decay: Regexes that are searched for in the variables' paths.
+        exclude_from_weight_decay: Regexes that are searched for in the variables' names.
         exclude_from_layer_adaptation: Regexes of the variables that take Adam's step unscaled. By
             default, those that aren't decayed.
         name: The optimizer's name.
@@ -57,6 +59,10 @@ class LAMB(MomentOptimizer):
             exclude_from_layer_adaptation or exclude_from_weight_decay,
         )
 
+    def _make_slots(self, variables: Sequence[keras.Variable]) -> None:
+        super()._make_slots(variables)
+        self._unadapted_ids = frozenset(matching(variables, self.exclude_from_layer_adaptation))
+
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         index, own, value = (
             self._index(variable),
@@ -70,7 +76,7 @@ class LAMB(MomentOptimizer):
         step = mean * (1 / (1 - power_1)) / (ops.sqrt(square * (1 / (1 - power_2))) + self.epsilon)
         if self._is_decayed(own):
             step = step + ops.cast(self._current_decay(), value.dtype) * value
-        if not is_matched(own, self.exclude_from_layer_adaptation):
+        if id(own) not in self._unadapted_ids:
             size, length = (ops.sqrt(ops.sum(each * each)) for each in (value, step))
             rate = rate * ops.where((size > 0) & (length > 0), size / length, 1)
         self.assign_sub(variable, rate * step)

@@ -80,7 +80,10 @@ def apply(
 ) -> None:
     if replicas() > 1:
         # The optimizer sums over the replicas itself, after it has clipped on each.
-        gradients = [None if each is None else each / replicas() for each in gradients]
+        gradients = [
+            each if each is None or variable.overwrite_with_gradient else each / replicas()
+            for each, variable in zip(gradients, variables, strict=True)
+        ]
     optimizer.apply(list(gradients), list(variables))
 
 

@@ -36,9 +36,9 @@ class _ByOutput:
             items = list(given) if len(given) == len(names) else tf.nest.flatten(given)
             return items + [None] * (len(names) - len(items))
         keys = sorted(y_pred) if isinstance(y_pred, Mapping) else names
-        if unknown := given.keys() - {*keys}:
-            if what not in ("y_true", "sample_weight") or not isinstance(y_pred, Mapping):
-                raise ValueError(f"The keys of `{what}` must be among {keys}. Received: {unknown}")
+        may_have_more = what in ("y_true", "sample_weight") and isinstance(y_pred, Mapping)
+        if (unknown := given.keys() - {*keys}) and not may_have_more:
+            raise ValueError(f"The keys of `{what}` must be among {keys}. Received: {unknown}")
         return [given.get(key) for key in keys]
 
     def _data(self, y_true: Any, y_pred: Any, sample_weight: Any) -> list[tuple[Any, Any, Any]]:

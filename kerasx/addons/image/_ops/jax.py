@@ -7,9 +7,8 @@ import keras
 
 from kerasx.addons.image._ops._random import random_integers as random_integers
 
-abs, cos, exp, floor, round, sign, sin = (  # fmt: skip
-    jnp.abs, jnp.cos, jnp.exp, jnp.floor, jnp.round, jnp.sign, jnp.sin
-)  # fmt: skip
+abs, floor, round = jnp.abs, jnp.floor, jnp.round
+cos, exp, sin = jnp.cos, jnp.exp, jnp.sin
 minimum, maximum, where = jnp.minimum, jnp.maximum, jnp.where
 cast, concatenate, reshape, stack = jnp.astype, jnp.concatenate, jnp.reshape, jnp.stack
 arange, cumsum, sort, sum, max = jnp.arange, jnp.cumsum, jnp.sort, jnp.sum, jnp.max

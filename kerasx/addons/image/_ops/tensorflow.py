@@ -6,9 +6,8 @@ import tensorflow as tf
 
 from kerasx._keras import _tf_xla
 
-abs, cos, exp, floor, round, sign, sin = (  # fmt: skip
-    tf.abs, tf.cos, tf.exp, tf.floor, tf.round, tf.sign, tf.sin
-)  # fmt: skip
+abs, floor, round = tf.abs, tf.floor, tf.round
+cos, exp, sin = tf.cos, tf.exp, tf.sin
 clip, minimum, maximum, where = tf.clip_by_value, tf.minimum, tf.maximum, tf.where
 cast, concatenate, reshape, stack = tf.cast, tf.concat, tf.reshape, tf.stack
 arange, cumsum, sort, sum, max = tf.range, tf.cumsum, tf.sort, tf.reduce_sum, tf.reduce_max

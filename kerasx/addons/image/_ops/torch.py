@@ -7,9 +7,8 @@ import torch
 
 from kerasx.addons.image._ops._random import random_integers as random_integers
 
-abs, cos, exp, floor, round, sign, sin = (  # fmt: skip
-    torch.abs, torch.cos, torch.exp, torch.floor, torch.round, torch.sign, torch.sin
-)  # fmt: skip
+abs, floor, round = torch.abs, torch.floor, torch.round
+cos, exp, sin = torch.cos, torch.exp, torch.sin
 clip, minimum, maximum, where = torch.clamp, torch.minimum, torch.maximum, torch.where
 concatenate, reshape, stack = torch.cat, torch.reshape, torch.stack
 cumsum, sum, max, stop_gradient = torch.cumsum, torch.sum, torch.amax, torch.detach
