@@ -176,8 +176,8 @@ def fitted(name, arguments, settings, kit, data):
     """A small model's weights after `fit`. Its name would match the regex, and must not."""
     layers, tfa = kit.keras.layers, kit.tfa
     body = [layers.Embedding(30, 3), layers.LayerNormalization(), layers.Flatten()]
-    model = kit.keras.Sequential([*body, layers.Dense(3), layers.Dense(4)], name="normal_or_not")
-    model.build((None, 2))
+    stack = [kit.keras.Input((2,)), *body, layers.Dense(3), layers.Dense(4)]
+    model = kit.keras.Sequential(stack, name="normal_or_not")
     model.set_weights([data.normal(*each.shape) for each in model.get_weights()])
     pairs = [(kit.optimizers.SGD(0.1, 0.5), model.layers[-1]), (tfa.optimizers.LazyAdam(0.1), body)]
     given = {"MultiOptimizer": [pairs], "LazyAdam": [0.1], "LAMB": [0.1]}[name]

@@ -14,6 +14,8 @@ import tensorflow_addons as tfa
 
 import cases
 
+PARTS = ("activations", "callbacks", "image", "layers", "losses", "metrics", "optimizers", "text")
+
 
 def manhattan(rows):
     return tf.reduce_sum(tf.abs(rows[:, None] - rows[None]), axis=2)
@@ -98,7 +100,7 @@ def write_pieces(folder, seed):
     names = {
         part: [name for name in vars(module) if name[0] != "_" and name not in submodules(module)]
         for part, module in vars(tfa).items()
-        if part in "activations callbacks image layers losses metrics optimizers text".split()
+        if part in PARTS
     }
     np.savez_compressed(
         folder / "pieces.npz", values=values, shapes=json.dumps(shapes), names=json.dumps(names)

@@ -128,3 +128,21 @@ def test_a_whole_batch_keeps_its_residual_or_drops_it():
 def test_mistakes(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_weight_that_is_set_after_the_build_gives_the_first_length():
+    inner = keras.layers.Dense(3)
+    wrapped = layers.WeightNormalization(inner, data_init=False)
+    model, kernel = keras.Sequential([keras.Input((4,)), wrapped]), 3 * DATA.reals[:4, :3]
+    inner.set_weights([kernel, np.zeros(3)])
+    np.testing.assert_allclose(model.predict_on_batch(DATA.reals), DATA.reals @ kernel, atol=1e-5)
+
+
+def test_spectral_normalization_holds_after_training_and_in_a_file():
+    keras.utils.set_random_seed(0)
+    inner = keras.layers.Dense(3, use_bias=False, kernel_initializer=keras.initializers.Ones())
+    model = keras.Sequential([keras.Input((4,)), layers.SpectralNormalization(inner, 5)])
+    model.compile(keras.optimizers.SGD(0.001), "mse")
+    model.fit(DATA.reals, DATA.logits[:, :3], epochs=2, verbose=0)
+    kernel = reloaded(model).predict_on_batch(np.eye(4))
+    assert np.linalg.norm(kernel, 2) == pytest.approx(1, abs=0.01)

@@ -9,7 +9,7 @@ import kerasx
 from kerasx.addons import callbacks, optimizers
 from tests.addons.cases import Data
 from tests.addons.contract import JIT, assert_resumes, reloaded
-from tests.support import X, Y, bits, linear, restart, train
+from tests.support import X, Y, bits, linear, only_on, restart, train
 
 DATA = Data(3)
 CYCLE = optimizers.Triangular2CyclicalLearningRate(0.01, 0.1, 2)
@@ -22,6 +22,7 @@ OPTIMIZERS = {
     "Lookahead": lambda: optimizers.Lookahead(optimizers.RectifiedAdam(0.1), 2),
     "SWA": lambda: optimizers.SWA(keras.optimizers.SGD(0.1), 1, 2),
     "MovingAverage": lambda: optimizers.MovingAverage("adam", dynamic_decay=True),
+    "LazyAdam": lambda: optimizers.LazyAdam(0.1),
 }
 
 
@@ -182,3 +183,67 @@ def test_the_decay_can_be_a_variable_or_become_a_function_of_the_step():
         start = (model := linear(optimizer=optimizer)).get_weights()[0]
         model.fit(X[:4], Y[:4], epochs=2, callbacks=[raise_it], verbose=0)
         np.testing.assert_allclose(model.get_weights()[0], start / 2)
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_plain_tensorflow_variable_moves_as_one_of_keras(name):
+    import tensorflow as tf
+
+    found = walk(OPTIMIZERS[name](), 4, [tf.Variable(DATA.reals[0])])
+    np.testing.assert_array_equal(found, walk(OPTIMIZERS[name](), 4))
+
+
+def test_a_tensor_as_the_rate_and_a_function_as_the_decay_train_and_save():
+    model = linear(optimizer=optimizers.AdamW(lambda: 0.25, ops.convert_to_tensor(0.125)))
+    plain = linear(optimizer=optimizers.AdamW(0.25, 0.125))
+    train(model, "model.keras", epochs=1)
+    train(plain, epochs=1)
+    loaded = keras.models.load_model("model.keras")
+    for each in (loaded, plain):
+        each.train_on_batch(X, Y)
+    np.testing.assert_equal(loaded.get_weights(), plain.get_weights())
+
+
+def test_lazy_adam_is_as_lazy_when_it_is_compiled():
+    def weights(jit_compile):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Embedding(5, 1, "ones")])
+        model.compile(optimizers.LazyAdam(0.25), "mse", jit_compile=jit_compile)
+        for words in ([0, 0], [1, 2], [1, 1]):
+            model.train_on_batch(np.array([words]), np.zeros((1, 2, 1)))
+        return model.get_weights()[0].ravel()
+
+    found = weights(JIT)
+    np.testing.assert_allclose(found[[0, 3, 4]], [0.75, 1, 1], atol=1e-5)
+    np.testing.assert_allclose(found, weights(False), atol=1e-6)
+
+
+def with_two_optimizers():
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(width) for width in (3, 2, 1)]
+    pairs = [(keras.optimizers.Adam(0.1), layers[:2]), (optimizers.SGDW(0.1, 0.1, 0.5), layers[2])]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile(optimizers.MultiOptimizer(pairs), "mse")
+    return model
+
+
+def test_several_optimizers_survive_a_kill_a_freeze_and_a_file():
+    def schedule():
+        return [kerasx.callbacks.FreezeSchedule({0: "bias", 1: []}, verbose=0)]
+
+    model = assert_resumes(with_two_optimizers, DATA.reals, DATA.chance, callbacks=schedule)
+    assert all(each.any() for each in model.get_weights())
+    loaded = reloaded(model)
+    for each in (model, loaded):
+        each.train_on_batch(DATA.reals, DATA.chance)
+    assert bits(loaded) == bits(model)
+
+
+def test_the_bars_show_the_logs_of_fit_and_evaluate(capsys):
+    model, bars = linear(), callbacks.TQDMProgressBar(metrics_format="{name}={value:.2f}")
+    arguments = {"batch_size": 8, "callbacks": [bars], "verbose": 0}
+    logs = model.fit(X, Y, epochs=2, validation_data=(X, Y), **arguments).history
+    printed = "".join(capsys.readouterr())
+    assert f"loss={logs['loss'][1]:.2f} - val_loss={logs['val_loss'][1]:.2f}" in printed
+    assert "Epoch 2/2" in printed and "5/5" in printed and "Training: 100%" in printed
+    assert f"loss={model.evaluate(X, Y, **arguments):.2f}" in capsys.readouterr().err

@@ -213,3 +213,35 @@ def test_a_loss_without_terms_gets_a_warning():
     model.compile("sgd", "mse", aggregation="pcgrad")
     with pytest.warns(KerasxWarning, match="no loss has several terms"):
         model.train_on_batch(X, TARGETS)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"aggregation": "pcgrad"}, {"diagnostics": True}, {"transform_gradients": True}],
+    ids=lambda each: next(iter(each)),
+)
+def test_the_scales_of_float8_are_no_gradients(arguments):
+    def network():
+        keras.utils.set_random_seed(0)
+        made = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        made.quantize("float8")
+        return made
+
+    seen = []
+
+    class Watched(Supervised):
+        def transform_gradients(self, gradients, variables, *others):
+            seen.extend(n for each, n in zip(gradients, variables, strict=True) if each is not None)
+            return gradients
+
+    stock, is_watched = network(), arguments.get("transform_gradients")
+    model = Watched(network()) if is_watched else Supervised(network())
+    halves = Combined({"a": "mse", "b": "mse"}, {"a": 0.5, "b": 0.5})
+    stock.compile("sgd", "mse")
+    model.compile("sgd", halves, **({} if is_watched else arguments))
+    for each in (stock, model):
+        each.fit(X, TARGETS, len(X), epochs=3, shuffle=False, verbose=0)
+    for found, expected in zip(model.get_weights(), stock.get_weights(), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0.02, atol=1e-3)
+    assert not any(each.overwrite_with_gradient for each in seen)
+    assert model.history.history.get("gradient_norm", [0])[0] < 10

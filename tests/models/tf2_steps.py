@@ -130,8 +130,7 @@ def distiller(base, is_scaled):
                 logits = self.student(x, training=True)
                 hard = keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True)
                 gap = keras.losses.kl_divergence(soft, tf.nn.softmax(logits / 2))
-                if tf.cast(self.optimizer.iterations, "int32") > 4:  # This needs AutoGraph.
-                    gap *= 2
+                gap *= tf.where(tf.cast(self.optimizer.iterations, "int32") > 4, 2.0, 1.0)
                 loss = mean_over_replicas(hard + gap)
             self.optimizer.minimize(loss, self.student.trainable_variables, tape=tape)
             self.compiled_metrics.update_state(y, logits)

@@ -101,3 +101,11 @@ def test_data_that_is_used_up_ends_the_sweep():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         find_learning_rate(linear(), X, Y, **arguments)
+
+
+def test_three_batches_whose_losses_differ_get_a_suggestion():
+    targets = TARGETS[:36] + np.repeat(np.float32([0, 6, -6]), 12) * np.resize([1, -1], 36)
+    model = linear(optimizer=optimizers.Adam())
+    sweep = find_learning_rate(model, X[:36], targets, 12, shuffle=False, verbose=0)
+    assert sweep.pass_length == 3
+    assert 0.005 < sweep.suggestion < 0.5

@@ -12,18 +12,17 @@ Step = Callable[[Any], Any]
 
 
 def as_in_tensorflow_2(model: keras.Model, step: Step) -> Step:
-    """Keras 3 has switched AutoGraph off, and takes the mean of the replicas' logs."""
-    call = _call if model.run_eagerly else tf.autograph.to_graph(_call)
+    """TensorFlow 2 took the sum of the replicas' logs, where Keras 3 takes their mean."""
 
     @tf.autograph.experimental.do_not_convert
     def run(data: Any) -> Any:
         while type(data) is tuple and data[-1] is None:  # `train_on_batch` pads it.
             data = data[0] if len(data) == 2 else data[:-1]
         if model.distribute_strategy.num_replicas_in_sync == 1:
-            return call(step, data)
+            return step(data)
         for metric in model.metrics:
             _give_whole_results(metric)
-        return tf.distribute.get_replica_context().merge_call(_summed, (call(step, data),))
+        return tf.distribute.get_replica_context().merge_call(_summed, (step(data),))
 
     return run
 
@@ -48,10 +47,6 @@ def build_optimizer(model: keras.Model, optimizer: keras.Optimizer, variables: l
     if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
         return tf.distribute.get_replica_context().merge_call(build)
     build()
-
-
-def _call(step: Step, data: Any) -> Any:
-    return step(data)
 
 
 def _give_whole_results(metric: keras.Metric) -> None:
