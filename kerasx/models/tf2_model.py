@@ -12,7 +12,8 @@ from kerasx._model import _building, _extending, _optimizers, _places
 from kerasx._storage import _codec
 from kerasx.models import _compiling
 
-if keras.backend.backend() == "tensorflow":
+_IS_TENSORFLOW = keras.backend.backend() == "tensorflow"
+if _IS_TENSORFLOW:
     import tensorflow as tf
 
     from kerasx.models._tf2 import objectives, optimizers, steps
@@ -58,7 +59,7 @@ class TF2Model(_keras.BuildsItself, keras.Model):
     test_function: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if keras.backend.backend() != "tensorflow":
+        if not _IS_TENSORFLOW:
             raise RuntimeError(
                 "`TF2Model` runs TensorFlow's own code, so it needs KERAS_BACKEND=tensorflow. "
                 "`kerasx.models.StepModel` runs a step on any backend. "
@@ -71,7 +72,8 @@ class TF2Model(_keras.BuildsItself, keras.Model):
         self._kerasx = _State()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, tf.Variable):  # Keras 3 would neither train nor save it.
+        # Keras 3 would neither train nor save such a variable.
+        if _IS_TENSORFLOW and isinstance(value, tf.Variable):
             value = keras.Variable(value, dtype=value.dtype, trainable=value.trainable, name=name)
         super().__setattr__(name, value)
         if isinstance(value, keras.Optimizer):

@@ -233,6 +233,7 @@ def test_several_optimizers_survive_a_kill_a_freeze_and_a_file():
 
     model = assert_resumes(with_two_optimizers, DATA.reals, DATA.chance, callbacks=schedule)
     assert all(each.any() for each in model.get_weights())
+    (model := with_two_optimizers()).train_on_batch(X, Y)
     loaded = reloaded(model)
     for each in (model, loaded):
         each.train_on_batch(DATA.reals, DATA.chance)

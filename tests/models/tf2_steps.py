@@ -15,16 +15,24 @@ CLASSES = (ROWS[:, 0] > 0).astype("int32") + (ROWS[:, 1] > 0.5)
 WEIGHTS = np.abs(ROWS[:, 2]) + 0.5
 
 
+@tf.custom_gradient
+def steep_in_short_batches(x):
+    """The last batch overflows, on the second replica alone. One near the limit would by chance."""
+    slope = tf.where(tf.shape(x)[0] % 4 > 0, 1e9, 1.0)
+    return tf.identity(x), lambda upstream: upstream * tf.cast(slope, x.dtype)
+
+
 def network(inputs, *widths, **last):
     hidden = [keras.layers.Dense(width, "tanh") for width in widths[:-1]]
+    if hidden and hidden[0].compute_dtype == "float16":
+        hidden.append(keras.layers.Activation(steep_in_short_batches))
     head = keras.layers.Dense(widths[-1], dtype="float32", **last)
     return keras.Sequential([keras.Input((inputs,)), *hidden, head])
 
 
 def adam(is_scaled, **settings):
-    """The first scale overflows for some steps, and then it grows back into overflows."""
     optimizer = keras.optimizers.Adam(0.02, **settings)
-    scale = {"initial_scale": 2.0**20, "dynamic_growth_steps": 3}
+    scale = {"initial_scale": 2.0**10, "dynamic_growth_steps": 1}
     return keras.mixed_precision.LossScaleOptimizer(optimizer, **scale) if is_scaled else optimizer
 
 

@@ -75,7 +75,7 @@ class Wrapper(AddonsOptimizer):
         def follow() -> None:
             for variable, copy in pairs:
                 own = ops.cast(share, variable.dtype)
-                self._descend(copy, own, ops.subtract(copy, variable))
+                self._descend(copy, own, copy.value - ops.convert_to_tensor(variable))
                 self._followed(variable, copy, own)
 
         _skip_unless(step == 0, start)
