@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from keras_tuner.engine.trial import Trial
+from keras_tuner.engine.trial import Trial, TrialStatus
 
 from kerasx._messages import check_choice
 from kerasx._storage import _commit
@@ -27,9 +27,16 @@ class CrossValidating(_tuner_compat.Seams):
     def load_model(self, trial: Trial, fold: int | None = None) -> Any:
         """Returns a trial's model. After a search with `cv`, that of `fold` or of the best one."""
         if fold is not None:
-            check_choice("fold", fold, tuple(range(len(self._scores_by_fold(trial)))))
+            if not (folds := tuple(range(len(self._scores_by_fold(trial))))):
+                raise ValueError(f"`fold` is for a trial that `cv` has scored. Received: {fold=}")
+            check_choice("fold", fold, folds)
         with self._in_fold(self._best_fold(trial) if fold is None else fold):
-            return super().load_model(trial)
+            try:
+                return super().load_model(trial)
+            except FileNotFoundError as error:
+                if trial.status == TrialStatus.FAILED:
+                    error.add_note(f"Trial {trial.trial_id} has failed, and left no weights.")
+                raise
 
     def get_best_models(self, num_models: int = 1) -> list[Any]:
         """As in keras-tuner. After a search with `cv`, it prints which fold each model is from."""
@@ -122,4 +129,5 @@ class CrossValidating(_tuner_compat.Seams):
         return self._best_of(scores) if (scores := self._scores_by_fold(trial)) else None
 
     def _best_of(self, scores: list[float]) -> int:
-        return int((np.argmax if self.oracle.objective.direction == "max" else np.argmin)(scores))
+        losses = np.negative(scores) if self.oracle.objective.direction == "max" else scores
+        return int(np.argsort(losses, kind="stable")[0])  # NaN comes last.

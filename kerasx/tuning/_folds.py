@@ -32,7 +32,7 @@ class Folds:
         labels = _labels(given.get("y"))
         if isinstance(cv, numbers.Number):
             cv = _splitter_for(check_int("cv", cv, minimum=2), labels, groups is not None)
-        if isinstance(cv, str) or not (hasattr(cv, "split") or np.iterable(cv)):
+        if isinstance(cv, str | type) or not (hasattr(cv, "split") or np.iterable(cv)):
             raise TypeError(
                 "`cv` must be a number of folds, a scikit-learn splitter, or pairs of training and "
                 f"validation rows. Received: cv={cv!r}"
@@ -78,8 +78,8 @@ def _checked_row_count(given: dict[str, Any], cv: Any) -> int:
     for name in (each for each in _SPLIT if each == "x" or given.get(each) is not None):
         if given.get(name) is None or not _array_data.is_arrays(given[name]):
             raise TypeError(
-                f"`cv` splits rows, so `{name}` must be an array, a table, or a list or dict of "
-                f"those. Received: {name} of type {type(given.get(name)).__name__}"
+                f"`cv` splits rows, so `{name}` must be a NumPy array, a tensor or a table, or "
+                f"several in a list or dict. Received: {name} of type {type(given.get(name)).__name__}"
             )
         counts[name] = {n.shape[0] for n in keras.tree.flatten(given[name]) if n is not None}
     if len(all_counts := set().union(*counts.values())) != 1:

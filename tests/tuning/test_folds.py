@@ -87,6 +87,7 @@ def test_a_number_splits_all_the_arrays_as_scikit_learn_would(y, groups, splitte
         ({"cv": None, "groups": GROUPS}, "`groups` tells `cv`"),
         ({"cv": 1}, "`cv` must be"),
         ({"cv": "five"}, "`cv` must be"),
+        ({"cv": model_selection.KFold}, "`cv` must be"),
     ],
 )
 def test_conflicts_are_refused_before_any_trial(arguments, message):

@@ -174,6 +174,18 @@ def test_large_arrays_are_mapped_and_a_write_stays_in_its_trial():
     assert rows[0, 0] == np.load("rows.npy")[0, 0] == 0
 
 
+def test_a_model_is_sent_with_the_classes_that_the_script_has_not_registered():
+    class Twice(keras.layers.Layer):
+        def call(self, x):
+            return 2 * x
+
+    base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2), Twice()])
+    _parcel.write(Path("parcel"), base, oracle=object())
+    with Path("parcel").open("rb") as file:
+        sent = _parcel.read(file, oracle=None)
+    np.testing.assert_array_equal(sent.predict_on_batch(X), base.predict_on_batch(X))
+
+
 def test_a_tf_data_pipeline_is_sent_unless_it_calls_python():
     import tensorflow as tf
 

@@ -1,6 +1,7 @@
 """All that a trial needs, in one file whose arrays the workers map into their memory."""
 
 import contextlib
+import inspect
 import io
 import mmap
 import pickle
@@ -9,9 +10,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import cloudpickle
+import keras
 import numpy as np
 
 from kerasx._keras import _tf_sending
+from kerasx._model import _places
 from kerasx.tuning._parallel import _settings
 
 NAME = "parcel"
@@ -77,7 +80,22 @@ class _Pickler(cloudpickle.Pickler):
                 return torch.from_numpy, (value.numpy(),)
         if tf and isinstance(value, tf.data.Dataset):
             return _tf_sending.from_graph, (_tf_sending.as_graph(value), value.element_spec)
+        if isinstance(value, keras.Layer) and (own := _own_classes_in(value)):
+            return _with_custom_objects, (own, *value.__reduce__())
         return super().reducer_override(value)
+
+
+def _own_classes_in(layer: keras.Layer) -> dict[str, Any]:
+    """Keras pickles a layer as its config, which has only the names of classes and functions."""
+    parts = _places.layer_places(layer).values()
+    used = [each for n in parts for each in (type(n), getattr(n, "activation", None))]
+    named = (each for each in used if inspect.isclass(each) or inspect.isfunction(each))
+    return {each.__name__: each for each in named if not each.__module__.startswith("keras.")}
+
+
+def _with_custom_objects(custom_objects: dict[str, Any], load: Any, arguments: Any) -> Any:
+    with keras.saving.custom_object_scope(custom_objects):
+        return load(*arguments)
 
 
 class _Unpickler(pickle.Unpickler):
