@@ -1,4 +1,4 @@
-"""The one clock that checkpoints, schedules and logs all read."""
+"""The one clock that saves, schedules and logs all read."""
 
 import dataclasses
 import weakref

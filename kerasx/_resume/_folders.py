@@ -80,7 +80,7 @@ def _enter(destination: Destination, plan: Plan, start: Start, logs: list[CSVRow
         _keep_foreign_file(destination)
     destination.files.begin()
     own = plan.phase if _is_same_phase(plan, start.plan) else None
-    reason = _lines.listed(plan.differences) or "another checkpoint of the `fit` has another run"
+    reason = _lines.listed(plan.differences) or "the ModelCheckpoints have different runs"
     fits.enter(plan, None if own else reason)
     progress = {n: getattr(own or Phase(), n) for n in ("state", "best_state", "clock", "stop")}
     target.phase = dataclasses.replace(start.phase, **progress)

@@ -30,7 +30,7 @@ class Destinations(Hooks, list[Destination]):
         fit = self._fit
         if any(each.store.storage is not self[0].store.storage for each in self):
             raise CheckpointError(
-                "The checkpoints of one `fit` resume together, so they must all be local, or all "
+                "The ModelCheckpoints of one `fit` resume together, so all must be local, or all "
                 "be in one bucket with the same `storage_options`. Received: "
                 f"{[each.filepath.text for each in self]}"
             )

@@ -187,7 +187,7 @@ def _check(destinations: Sequence[Destination]) -> None:
         raise ValueError(f"Each ModelCheckpoint needs a `filepath` of its own. Received: {paths}")
     if len(set(choices := [each.resume for each in destinations])) > 1:
         raise ValueError(
-            f"The checkpoints of one `fit` must have the same `resume`. Received: {choices}"
+            f"The ModelCheckpoints of one `fit` must have the same `resume`. Received: {choices}"
         )
     for each in destinations:
         if not (folder := each.store.folder).is_dir() and folder.is_file():

@@ -1,4 +1,4 @@
-"""The checkpoint that resumes by itself."""
+"""The callback that saves a run, and resumes it by itself."""
 
 import numbers
 import sys
@@ -28,7 +28,7 @@ from kerasx.data._cycle_feed import CycleFeed
 
 @runtime_checkable
 class TrialFolders(Protocol):
-    """A callback that says where the checkpoints go, when the `fit` is part of a tuner's trial."""
+    """A callback that says where a `ModelCheckpoint` saves, in a `fit` of a tuner's trial."""
 
     @property
     def is_first_start(self) -> bool: ...

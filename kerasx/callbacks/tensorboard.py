@@ -33,7 +33,7 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
     """Keras's `TensorBoard`, with steps that follow the run across `fit` calls and restarts.
 
     It also writes the summaries of layers, losses and steps, the learning rates, loss scales and
-    loss weights, and the checkpoint's `metadata`. `TensorBoardFix` is another name for it.
+    loss weights, and `ModelCheckpoint`'s `metadata`. `TensorBoardFix` is another name for it.
 
     Examples:
         >>> board = kerasx.callbacks.TensorBoard("logs", update_freq=2)
@@ -264,7 +264,7 @@ class TensorBoard(FitCallback, _keras.RedirectedTensorBoard):
             )
         elif self._step_before and not clock.step and log.has_events():
             warn(
-                "A new checkpoint folder starts the steps anew, so TensorBoard will hide what "
+                "A new `filepath` starts the steps anew, so TensorBoard will hide what "
                 f"{self.log_dir!r} holds. Give each phase of training its own `log_dir`."
             )
         run, logged = _logged.get(model, ("", None))

@@ -30,7 +30,7 @@ class Batches(RowFeed):
         shuffle: Whether each pass has a new order. `"batch"` only reorders the rows within each
             batch. The `shuffle` of `fit` has no effect.
         seed: Fixes the order and the generators given to `transform`. By default it is drawn from
-            the generator that `keras.utils.set_random_seed` seeds. A checkpoint keeps it.
+            the generator that `keras.utils.set_random_seed` seeds. A state keeps it.
         drop_remainder: Whether to leave out a last, short batch.
         transform: A function `(batch, rng) -> batch`. `batch` is `x`, `(x, y)` or
             `(x, y, sample_weight)`, and `rng` a NumPy generator of this batch's own.

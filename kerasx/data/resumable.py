@@ -1,4 +1,4 @@
-"""Any dataset, with a position that a checkpoint can save."""
+"""Any dataset, with a position that `ModelCheckpoint` can save."""
 
 import inspect
 import itertools
@@ -20,7 +20,7 @@ _VALUES_CHECKED = 1024
 
 
 class Resumable(Feed):
-    """Wraps a dataset so that a checkpoint can save its position, and go back there.
+    """Wraps a dataset so that `ModelCheckpoint` can save its position, and go back there.
 
     Indexable data jumps to the position. A stream is replayed up to it, without training. If the
     source then gives other batches than it gave the saved run, a warning says so.
@@ -45,7 +45,7 @@ class Resumable(Feed):
         shuffle: Whether to take a `PyDataset`'s batches in a new order in each pass. The `shuffle`
             of `fit` has no effect.
         seed: Fixes that order and the global generators. By default it is drawn from the generator
-            that `keras.utils.set_random_seed` seeds. A checkpoint keeps it.
+            that `keras.utils.set_random_seed` seeds. A state keeps it.
     """
 
     def __init__(self, source: Any, *, shuffle: bool = False, seed: int | None = None) -> None:

@@ -88,7 +88,7 @@ class HealthyState:
 
     def roll_back(self, model: keras.Model) -> None:
         assert self._healthy
-        # A checkpoint has only the first process's copies, so all take its batch statistics.
+        # A state has only the first process's copies, so all take its batch statistics.
         if _processes.count() > 1:
             own = self._healthy.arrays
             first, *others = _processes.gather({key: _pieces.digest(own[key]) for key in own})
@@ -131,7 +131,7 @@ class HealthyState:
         return Copy(step, {key: self._kept(key, _processes.whole(each)) for key, each in held})
 
     def _kept(self, key: str, values: np.ndarray) -> np.ndarray:
-        """A copy in a `bytes` object, which a checkpoint needn't copy. Frozen weights share one."""
+        """A copy in a `bytes` object, which a save needn't copy. Frozen weights share one."""
         raw, earlier = values.tobytes(), self._healthy.arrays.get(key) if self._healthy else None
         if earlier is not None and _bytes_of(earlier) == raw:
             return earlier

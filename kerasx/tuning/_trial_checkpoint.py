@@ -26,7 +26,7 @@ from kerasx.tuning._shared_data import SharedData
 class TrialCheckpoint(ModelCheckpoint):
     """Keeps a run for each `fit` of the execution, and the trial's best weights.
 
-    It also says where all their checkpoints go.
+    It also says where each `ModelCheckpoint` of those fits saves.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ from kerasx.callbacks.stop_at import StopAt
 Logs = dict[str, Any]
 
 _MOST_OF_LAYERS = 400
-# Without a checkpoint, a run is the fits of one model.
+# Without a `ModelCheckpoint`, a run is the fits of one model.
 _unsaved: weakref.WeakKeyDictionary[keras.Model, tuple[str, list[Phase]]]
 _unsaved = weakref.WeakKeyDictionary()
 # Each `fit` of a trial has a store of its own, and all go to the tracker run of the first.
