@@ -38,6 +38,7 @@ nav:
   - Quickstart: index.md
   - Guides:
       - resume.md
+      - again.md
       - command.md
       - nan.md
       - data.md
@@ -57,13 +58,22 @@ nav:
   - Coming from:
       - BackupAndRestore, Lightning, HF: other-resumes.md
       - tensorflow-addons: addons.md
-      - TensorFlow 2: tensorflow-2.md
+      - TensorFlow 2's checkpoints: tensorflow-2.md
+      - TensorFlow 2's steps: tape-steps.md
   - examples.md
   - faq.md
   - Reference:
       - glossary.md
       - resume-reference.md
       - data-reference.md
+      - command-reference.md
+      - cloud-reference.md
+      - training-reference.md
+      - logging-reference.md
+      - tuning-reference.md
+      - scale-out-reference.md
+      - addons-reference.md
+      - tensorflow-2-reference.md
       - versions.md
   - API:
       - api/callbacks.md

@@ -11,7 +11,7 @@ import pytest
 
 import kerasx
 from tests.checkpoints.tf2_models import small
-from tests.support import ROOT, linear
+from tests.support import BACKEND, ROOT, linear
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -37,6 +37,8 @@ def public_names(module=kerasx):
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 @pytest.mark.exhaustive
 def test_page(page):
+    if page.name == "tape-steps.md" and BACKEND != "tensorflow":
+        pytest.skip("A tape exists only on TensorFlow.")
     namespace = {"__name__": page.stem}
     try:
         for block in code_in(page):

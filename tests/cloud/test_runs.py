@@ -257,7 +257,7 @@ def test_a_missing_driver_names_its_extra(monkeypatch):
 
 
 def test_a_local_and_a_remote_checkpoint_do_not_share_a_fit():
-    with pytest.raises(ValueError, match=r"all be local.*memory://bucket/run"):
+    with pytest.raises(ValueError, match=r"must be local.*memory://bucket/run"):
         linear().fit(
             X, Y, callbacks=[ModelCheckpoint("run"), ModelCheckpoint("memory://bucket/run")]
         )

@@ -1,1 +1,1 @@
-"""Runs that are saved in buckets. `docs/cloud.md` describes them."""
+"""Runs that are saved in buckets. `docs/cloud-reference.md` describes them."""
