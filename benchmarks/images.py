@@ -39,7 +39,9 @@ def in_pipeline(function: Any, arrays: list[np.ndarray]) -> Callable[[], Any]:
     import tensorflow as tf
 
     options = tf.data.Options()
+    # A batch that was made ahead would seem to take no time.
     options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
     batches = tf.data.Dataset.from_tensors(tuple(arrays)).repeat().map(function)
     return iter(batches.with_options(options)).get_next
 

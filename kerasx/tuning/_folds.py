@@ -79,7 +79,8 @@ def _checked_row_count(given: dict[str, Any], cv: Any) -> int:
         if given.get(name) is None or not _array_data.is_arrays(given[name]):
             raise TypeError(
                 f"`cv` splits rows, so `{name}` must be a NumPy array, a tensor or a table, or "
-                f"several in a list or dict. Received: {name} of type {type(given.get(name)).__name__}"
+                "several in a list or dict. "
+                f"Received: {name} of type {type(given.get(name)).__name__}"
             )
         counts[name] = {n.shape[0] for n in keras.tree.flatten(given[name]) if n is not None}
     if len(all_counts := set().union(*counts.values())) != 1:

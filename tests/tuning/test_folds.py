@@ -81,7 +81,7 @@ def test_a_number_splits_all_the_arrays_as_scikit_learn_would(y, groups, splitte
     [
         ({"validation_data": VALIDATION}, "leave `validation_data` out"),
         ({"validation_split": 0.2}, "leave `validation_split` out"),
-        ({"x": batches(), "y": None}, "`x` must be an array"),
+        ({"x": batches(), "y": None}, "`x` must be a NumPy array"),
         ({"y": Y[1:]}, "the same number of rows"),
         ({"groups": GROUPS[1:]}, "`groups` must have a value for each of the 37 rows"),
         ({"cv": None, "groups": GROUPS}, "`groups` tells `cv`"),

@@ -17,6 +17,9 @@ def project(
         return _project(ops, upstream, inverse, own_size, interpolation, mode, 0.0)
 
     settings = ops.stop_gradient(transforms), fill
+    own = getattr(ops, "project", lambda *_: None)
+    if (done := own(images, settings[0], size, interpolation, mode, fill)) is not None:
+        return done
     if not _images.is_float(images):
         return forward(images, settings)
     return ops.with_gradient(forward, backward, images, settings)

@@ -26,8 +26,8 @@ def bilinear(ops: Any, images: Any, y: Any, x: Any, fill: Any = None) -> Any:
     first = firsts + (top * width + left)
     corners = [_images.widened(ops, ops.take(pixels, first + n)) for n in (0, 1, width, width + 1)]
     down, across = (ops.cast(each, corners[0].dtype)[..., None] for each in (down, across))
-    upper, lower = (a + across * (b - a) for a, b in (corners[:2], corners[2:]))
-    return _images.narrowed(ops, upper + down * (lower - upper), images)
+    upper, lower = ops.lerp(*corners[:2], across), ops.lerp(*corners[2:], across)
+    return _images.narrowed(ops, ops.lerp(upper, lower, down), images)
 
 
 def _split(ops: Any, coordinates: Any, size: Any) -> tuple[Any, Any]:

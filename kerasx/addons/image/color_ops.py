@@ -3,11 +3,14 @@
 import numbers
 from typing import Any
 
+import numpy as np
+
 from kerasx._messages import check_int
 from kerasx.addons.image import _images
 from kerasx.addons.image._images import image_function
 from kerasx.addons.image._ops import ops_for
-from kerasx.addons.image.filters import weighted_sum
+
+_SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], "float32") / 13
 
 
 @image_function
@@ -41,10 +44,8 @@ def sharpness(image: Any, factor: Any, name: str | None = None) -> Any:
     """
     ops = ops_for(image, factor)
     batch, as_given = _images.as_batch(ops, image)
-    values, ones = ops.cast(batch, "float32"), ops.tensor([1.0] * 3)
-    sums = ops.pad(values, [(0, 0), (1, 1), (1, 1), (0, 0)], 0)
-    sums = weighted_sum(ops, weighted_sum(ops, sums, ones, 1), ones, 2)
-    smooth = _images.narrowed(ops, (sums + 4 * values) / 13, batch)
+    values = ops.pad(ops.cast(batch, "float32"), [(0, 0), (1, 1), (1, 1), (0, 0)], 0)
+    smooth = _images.narrowed(ops, ops.window_sums(values, ops.tensor(_SMOOTHING)), batch)
     rows, columns = ((ops.arange(n) > 0) & (ops.arange(n) < n - 1) for n in ops.shape(batch)[1:3])
     smooth = ops.where(rows[:, None, None] & columns[:, None], smooth, batch)
     return as_given(ops.cast(blend(smooth, batch, factor), batch.dtype))

@@ -12,6 +12,8 @@ from kerasx.addons.image._ops import ops_for
 
 # In larger windows, the pixels are sorted, as comparing them would take thousands of operations.
 _MOST_COMPARED = 81
+# A larger window is summed down and then across, which takes fewer products but more memory.
+_MOST_IN_ONE_PASS = 15
 
 
 @image_function
@@ -40,14 +42,15 @@ def gaussian_filter2d(
     ops, window = ops_for(image, sigma), _window(filter_shape)
     batch, as_given = _images.as_batch(ops, image)
     values = _padded(ops, _images.widened(ops, batch), window, padding, constant_values)
-    for axis, size, spread in zip((1, 2), window, _pair("sigma", sigma), strict=True):
+    bells = []
+    for size, spread in zip(window, _pair("sigma", sigma), strict=True):
         if isinstance(spread, numbers.Real):
             check_number("sigma", spread, 0)
         steps = ops.cast(ops.arange(size) - (size - 1) // 2, values.dtype)
         spread = ops.tensor(spread, _images.dtype_of(values)) + 1e-12
         weights = ops.exp(-0.5 * (steps / spread) ** 2)
-        values = weighted_sum(ops, values, weights / ops.sum(weights), axis)
-    return as_given(_images.narrowed(ops, values, batch))
+        bells.append(weights / ops.sum(weights))
+    return as_given(_images.narrowed(ops, _separable(ops, values, *bells), batch))
 
 
 @image_function
@@ -67,11 +70,8 @@ def mean_filter2d(
     ops, window = ops_for(image), _window(filter_shape)
     batch, as_given = _images.as_batch(ops, image)
     values = _padded(ops, _images.widened(ops, batch), window, padding, constant_values)
-    for axis, size in zip((1, 2), window, strict=True):
-        values = weighted_sum(
-            ops, values, ops.tensor([1 / size] * size, _images.dtype_of(values)), axis
-        )
-    return as_given(_images.narrowed(ops, values, batch))
+    shares = (ops.tensor([1 / size] * size, _images.dtype_of(values)) for size in window)
+    return as_given(_images.narrowed(ops, _separable(ops, values, *shares), batch))
 
 
 @image_function
@@ -91,7 +91,7 @@ def median_filter2d(
     ops, (height, width) = ops_for(image), _window(filter_shape)
     batch, as_given = _images.as_batch(ops, image)
     padded, area = _padded(ops, batch, (height, width), padding, constant_values), height * width
-    values = [n for row in shifted(ops, padded, height, 1) for n in shifted(ops, row, width, 2)]
+    values = [n for row in _shifted(ops, padded, height, 1) for n in _shifted(ops, row, width, 2)]
     middle = (area - 1) // 2, area // 2
     if area > _MOST_COMPARED:
         ordered = ops.sort(ops.stack(values, -1), -1)
@@ -110,14 +110,15 @@ def median_filter2d(
     )
 
 
-def shifted(ops: Any, images: Any, count: int, axis: int) -> list[Any]:
+def _shifted(ops: Any, images: Any, count: int, axis: int) -> list[Any]:
     length, before = ops.shape(images)[axis] - count + 1, (slice(None),) * axis
     return [images[(*before, slice(start, start + length))] for start in range(count)]
 
 
-def weighted_sum(ops: Any, images: Any, weights: Any, axis: int) -> Any:
-    parts = shifted(ops, images, weights.shape[0], axis)
-    return functools.reduce(lambda a, b: a + b, (n * weights[i] for i, n in enumerate(parts)))
+def _separable(ops: Any, images: Any, down: Any, across: Any) -> Any:
+    if down.shape[0] * across.shape[0] <= _MOST_IN_ONE_PASS:
+        return ops.window_sums(images, down[:, None] * across)
+    return ops.window_sums(ops.window_sums(images, down[:, None]), across[None])
 
 
 def _padded(ops: Any, images: Any, window: Sequence[int], padding: str, value: Any) -> Any:
@@ -125,20 +126,14 @@ def _padded(ops: Any, images: Any, window: Sequence[int], padding: str, value: A
     margins = [((size - 1) // 2, size // 2) for size in window]
     if padding.upper() == "CONSTANT":
         return ops.pad(images, [(0, 0), *margins, (0, 0)], value)
-    repeats = int(padding.upper() == "SYMMETRIC")
-    for axis, (before, after) in enumerate(margins, 1):
-        size = ops.shape(images)[axis]
-        if isinstance(size, int) and after >= size + repeats:
+    repeats_edge = padding.upper() == "SYMMETRIC"
+    for size, (_, after) in zip(images.shape[1:3], margins, strict=True):
+        if size is not None and after >= size + repeats_edge:
             raise ValueError(
                 f"`filter_shape` must reach over less than the image, which has {size} pixels, "
                 f'unless `padding` is "CONSTANT". Received: filter_shape={tuple(window)}'
             )
-        at = ops.arange(size + before + after) - before
-        at = ops.where(
-            at < 0, -at - repeats, ops.where(at >= size, 2 * size - 2 + repeats - at, at)
-        )
-        images = ops.take(images, at, axis=axis)
-    return images
+    return ops.mirror(images, margins, "symmetric" if repeats_edge else "reflect")
 
 
 @functools.cache

@@ -1,9 +1,11 @@
+import builtins
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 
 from kerasx.addons.image._ops._random import random_integers as random_integers
 
@@ -30,6 +32,25 @@ def take(array: Any, indices: Any, axis: int = 0) -> Any:
 
 def pad(images: Any, margins: Sequence[Sequence[int]], value: Any) -> Any:
     return jnp.pad(images, margins, constant_values=value)
+
+
+def mirror(images: Any, margins: Sequence[Sequence[int]], mode: Any) -> Any:
+    for axis, margin in enumerate(margins, 1):
+        images = take(images, np.pad(np.arange(images.shape[axis]), margin, mode), axis)
+    return images
+
+
+def window_sums(images: Any, weights: Any) -> Any:
+    """XLA fuses these slices into one loop, which is much faster than its convolution on a CPU."""
+    # Without the barrier, it would compute the images anew for each weight.
+    images = jax.lax.optimization_barrier(images)
+    height, width = np.subtract(images.shape[1:3], weights.shape) + 1
+    places = np.ndindex(weights.shape)
+    return builtins.sum(images[:, y : y + height, x : x + width] * weights[y, x] for y, x in places)
+
+
+def lerp(start: Any, end: Any, share: Any) -> Any:
+    return start + share * (end - start)
 
 
 def count(numbers: Any, size: int) -> Any:

@@ -44,6 +44,41 @@ def pad(images: Any, margins: Sequence[Sequence[int]], value: Any) -> Any:
     return tf.pad(images, margins, constant_values=tf.cast(value, images.dtype))
 
 
+def mirror(images: Any, margins: Sequence[Sequence[int]], mode: str) -> Any:
+    return tf.pad(images, [(0, 0), *margins, (0, 0)], mode)
+
+
+def window_sums(images: Any, weights: Any) -> Any:
+    count, height, width, channels = shape(images)
+    if weights.shape[1] == 1 and isinstance(width, int) and width > 1:
+        # The kernel is much faster with many channels, so a whole row is given as one pixel.
+        sums = window_sums(tf.reshape(images, [count, height, 1, width * channels]), weights)
+        return tf.reshape(sums, [count, height - weights.shape[0] + 1, width, channels])
+    filters = tf.tile(weights[:, :, None, None], [1, 1, channels, 1])
+    return tf.nn.depthwise_conv2d(images, filters, [1, 1, 1, 1], "VALID")
+
+
+def project(
+    images: Any, transforms: Any, size: Any, interpolation: str, mode: str, fill: Any
+) -> Any:
+    """Returns None where TensorFlow's own kernel can't do it, or would truncate 100 to 99."""
+    is_exact = images.dtype in (tf.uint8, tf.int32) and interpolation == "nearest"
+    if _tf_xla.is_compiling() or rank(fill) != 0 or not (is_exact or images.dtype == tf.float32):
+        return None
+    return tf.raw_ops.ImageProjectiveTransformV3(
+        images=images,
+        transforms=transforms,
+        output_shape=tensor(size, "int32"),
+        fill_value=fill,
+        interpolation=interpolation.upper(),
+        fill_mode=mode.upper(),
+    )
+
+
+def lerp(start: Any, end: Any, share: Any) -> Any:
+    return start + share * (end - start)
+
+
 def count(numbers: Any, size: Any) -> Any:
     if _tf_xla.is_compiling():
         return tf.math.unsorted_segment_sum(tf.ones_like(numbers), numbers, size)

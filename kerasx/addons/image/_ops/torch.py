@@ -10,7 +10,7 @@ from kerasx.addons.image._ops._random import random_integers as random_integers
 abs, floor, round = torch.abs, torch.floor, torch.round
 cos, exp, sin = torch.cos, torch.exp, torch.sin
 clip, minimum, maximum, where = torch.clamp, torch.minimum, torch.maximum, torch.where
-concatenate, reshape, stack = torch.cat, torch.reshape, torch.stack
+concatenate, lerp, reshape, stack = torch.cat, torch.lerp, torch.reshape, torch.stack
 cumsum, sum, max, stop_gradient = torch.cumsum, torch.sum, torch.amax, torch.detach
 
 
@@ -48,6 +48,21 @@ def take(array: Any, indices: Any, axis: int = 0) -> Any:
 def pad(images: Any, margins: Sequence[Sequence[int]], value: Any) -> Any:
     sides = [side for each in reversed(margins) for side in each]
     return torch.nn.functional.pad(images, sides, value=float(value))
+
+
+def mirror(images: Any, margins: Sequence[Sequence[int]], mode: Any) -> Any:
+    if mode == "reflect":
+        planes = torch.nn.functional.pad(images.movedim(3, 1), [*margins[1], *margins[0]], mode)
+        return planes.movedim(1, 3)
+    for axis, margin in enumerate(margins, 1):
+        images = take(images, tensor(np.pad(np.arange(images.shape[axis]), margin, mode)), axis)
+    return images
+
+
+def window_sums(images: Any, weights: Any) -> Any:
+    planes, channels = images.movedim(3, 1), images.shape[3]
+    filters = weights.expand(channels, 1, -1, -1)
+    return torch.nn.functional.conv2d(planes, filters, groups=channels).movedim(1, 3)
 
 
 def count(numbers: Any, size: int) -> Any:
