@@ -100,6 +100,17 @@ def test_slow_weights_start_from_what_was_loaded_after_the_build():
     )
 
 
+def test_a_model_that_is_built_in_its_first_step_is_averaged():
+    def average(*first):
+        model = keras.Sequential([*first, keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(optimizers.MovingAverage("sgd", 0.5), "mse")
+        model.fit(X, Y, shuffle=False, verbose=0)
+        model.optimizer.swap_weights()
+        return model.get_weights()
+
+    np.testing.assert_equal(average(), average(keras.Input((4,))))
+
+
 @pytest.mark.parametrize("kind", [optimizers.AdamW, optimizers.RectifiedAdam])
 def test_a_factor_scales_the_rate_and_the_decay(kind):
     model = two_layers()

@@ -33,7 +33,7 @@ class SpectralNormalization(keras.layers.SpectralNormalization):
 
     def __init__(self, layer: keras.Layer, power_iterations: int = 1, **kwargs: Any) -> None:
         # Under mixed precision, assigning a kernel that was read in float16 would round it.
-        kwargs["dtype"] = layer.variable_dtype
+        kwargs["dtype"] = getattr(layer, "variable_dtype", None)  # Keras refuses what is no layer.
         super().__init__(layer, power_iterations, **kwargs)
         self.autocast = False
 

@@ -53,7 +53,9 @@ class Wrapper(AddonsOptimizer):
             self.inner_optimizer.build(variables)
         self._copies = self._slots(variables, self._SLOT)
         for copy, variable in zip(self._copies, variables, strict=True):
-            copy.assign(ops.copy(ops.convert_to_tensor(variable)))
+            # One that TensorFlow is making in this trace is still empty. The first step copies it.
+            if tuple((value := ops.copy(ops.convert_to_tensor(variable))).shape) == copy.shape:
+                copy.assign(value)
 
     def _share(self, step: Any) -> Any:
         """Returns the share by which a copy moves to its variable after update `step` (from 0)."""
@@ -70,13 +72,13 @@ class Wrapper(AddonsOptimizer):
             # Keras may build an optimizer long before its first step, as `evaluate` does, and
             # the script may load other weights in between.
             for variable, copy in pairs:
-                self.assign(copy, ops.where(step == 0, variable, copy))
+                self.assign(copy, ops.where(step == 0, ops.convert_to_tensor(variable), copy.value))
 
         def follow() -> None:
             for variable, copy in pairs:
                 own = ops.cast(share, variable.dtype)
                 self._descend(copy, own, copy.value - ops.convert_to_tensor(variable))
-                self._followed(variable, copy, own)
+                self._followed(variable, copy.value, own)
 
         _skip_unless(step == 0, start)
         self.inner_optimizer.apply(gradients, variables)

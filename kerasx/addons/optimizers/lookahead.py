@@ -51,4 +51,4 @@ class Lookahead(Wrapper):
         return ops.where((step + 1) % self.sync_period == 0, self.slow_step_size, 0.0)
 
     def _followed(self, variable: keras.Variable, copy: Any, share: Any) -> None:
-        self.assign(variable, ops.where(share > 0, copy, variable))
+        self.assign(variable, ops.where(share > 0, copy, ops.convert_to_tensor(variable)))
