@@ -419,3 +419,34 @@ def test_each_step_can_be_guarded_replayed_and_given_a_lower_rate():
 @only_on("tensorflow")
 def test_tensorflow_tells_whether_its_operations_are_deterministic():
     assert _tf_sending.is_deterministic() is False
+
+
+def test_what_a_tensorflow_2_model_is_made_of():
+    inputs, mean = keras.Input((4,)), keras.metrics.Mean()
+    (layer := keras.layers.Dense(3)).tracker = mean
+    model = keras.Model(inputs, layer(inputs))
+    assert isinstance(model, _keras.FunctionalModel)
+    assert _keras.are_inputs_and_outputs((inputs, inputs), {})
+    assert not _keras.are_inputs_and_outputs((), {"name": "own"})
+    assert _keras.metrics_in_attributes(model) == [mean]
+    labels, scores = keras.ops.zeros((2, 1)), keras.ops.ones((2, 3))
+    assert float(_keras.loss_from("mse")(labels, 2 * labels + 2)) == 4
+    assert float(_keras.metric_from("accuracy", labels, scores)(labels, scores)) == 1
+
+
+def test_an_optimizer_takes_a_variable_as_its_rate_and_another_as_its_own():
+    optimizer, rate, other = keras.optimizers.SGD(lambda: 0), *map(keras.Variable, (0.5, 1.0))
+    _keras.use_as_learning_rate(optimizer, rate)
+    assert _keras.given_learning_rate(optimizer) is rate and optimizer.learning_rate is rate
+    _keras.track_optimizer_variable(optimizer, other)
+    assert optimizer.variables[-1] is other
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_tensorflow_tells_whether_it_traces_for_xla(jit_compile):
+    import tensorflow as tf
+
+    from kerasx._keras._tf_xla import is_compiling
+
+    assert bool(tf.function(is_compiling, jit_compile=jit_compile)()) is jit_compile

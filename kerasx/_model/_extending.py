@@ -6,7 +6,8 @@ import functools
 def extend(instance: object, before: tuple[type, ...] = (), after: tuple[type, ...] = ()) -> None:
     """Makes it an instance of a subclass that has these further bases."""
     if not all(isinstance(instance, each) for each in (*before, *after)):
-        object.__setattr__(instance, "__class__", _subclass(type(instance), before, after))
+        kind: type = type(instance)
+        object.__setattr__(instance, "__class__", _subclass(kind, before, after))
 
 
 @functools.cache

@@ -133,7 +133,7 @@ class _WithLossScale(_AsInTensorFlow2):
             with tf.init_scope():
                 start = keras.initializers.Constant(self.initial_scale)
                 scale = keras.Variable(start, (), "float32", False, name="dynamic_scale")
-            vars(self)["dynamic_scale"] = scale
+            self.__dict__["dynamic_scale"] = scale
         return self.dynamic_scale
 
     @unconverted
