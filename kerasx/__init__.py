@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from kerasx.rates import RateReport, RateSweep, decay_rates, find_learning_rate, scale_rates
     from kerasx.recovery import NaNReport, explain_nan
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FreezeReport",

@@ -1,4 +1,4 @@
-"""The README's install for JAX and PyTorch leaves nothing out."""
+"""The manual's install for JAX and PyTorch leaves nothing out."""
 
 import importlib.metadata
 import os
@@ -41,9 +41,8 @@ def link_packages(requirements, folder):
                 (folder / name).symlink_to(package.locate_file(name))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/versions.md"])
-def test_the_instructions_name_every_dependency_but_tensorflow(page):
-    text = (ROOT / page).read_text("utf-8")
+def test_the_instructions_name_every_dependency_but_tensorflow():
+    text = (ROOT / "docs/versions.md").read_text("utf-8")
     assert shlex.split(re.search(r"--no-deps \.\npip install (.+)", text)[1]) == NEEDED
     assert any(each.startswith("tensorflow") for each in PROJECT["dependencies"])
 
