@@ -429,6 +429,9 @@ def test_what_a_tensorflow_2_model_is_made_of():
     assert _keras.are_inputs_and_outputs((inputs, inputs), {})
     assert not _keras.are_inputs_and_outputs((), {"name": "own"})
     assert _keras.metrics_in_attributes(model) == [mean]
+    _keras.track_layer_variable(layer, variable := keras.Variable(0.0))
+    assert layer.trainable_weights[-1] is variable
+    assert [_keras.is_higher_better(n) for n in (mean, keras.metrics.AUC())] == [None, True]
     labels, scores = keras.ops.zeros((2, 1)), keras.ops.ones((2, 3))
     assert float(_keras.loss_from("mse")(labels, 2 * labels + 2)) == 4
     assert float(_keras.metric_from("accuracy", labels, scores)(labels, scores)) == 1

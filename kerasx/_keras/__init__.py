@@ -62,6 +62,8 @@ try:
         compiled_loss,
         compiled_metrics,
         forget_compiled_objectives,
+        is_bookkeeping,
+        is_higher_better,
         loss_from,
         loss_tracker,
         mark_built,
@@ -70,6 +72,7 @@ try:
         metric_from,
         metrics_in_attributes,
         metrics_of_submodels,
+        track_layer_variable,
     )
     from kerasx._keras._random import (
         draws_in_graph,

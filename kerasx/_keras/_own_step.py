@@ -106,6 +106,23 @@ def metrics_in_attributes(model: keras.Model) -> list[keras.Metric]:
     return [metric for layer in model._flatten_layers() for metric in layer._metrics]
 
 
+@checked
+def track_layer_variable(layer: keras.Layer, variable: keras.Variable) -> None:
+    """Unlike an assignment to an attribute, this works on a layer that is built."""
+    was_locked, layer._tracker.locked = layer._tracker.locked, False
+    layer._track_variable(variable)
+    layer._tracker.locked = was_locked
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether TensorFlow lists there once more what a layer's other attributes hold."""
+    return attribute.startswith(("_self_", "_tracked"))
+
+
+def is_higher_better(metric: keras.Metric) -> bool | None:
+    return {"up": True, "down": False}.get(getattr(metric, "_direction", ""))
+
+
 def mark_lower_is_better(metric: keras.Metric) -> None:
     metric._direction = "down"
 

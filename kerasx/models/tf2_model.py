@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from kerasx import _keras
+from kerasx._messages import check_choice, warn
 from kerasx._model import _building, _extending, _optimizers, _places
 from kerasx._storage import _codec
 from kerasx.models import _compiling
@@ -16,7 +19,7 @@ _IS_TENSORFLOW = keras.backend.backend() == "tensorflow"
 if _IS_TENSORFLOW:
     import tensorflow as tf
 
-    from kerasx.models._tf2 import objectives, optimizers, steps
+    from kerasx.models._tf2 import objectives, optimizers, steps, variables
 
 
 @dataclasses.dataclass
@@ -25,6 +28,8 @@ class _State:
 
     loss: Any = None
     metrics: Any = None
+    added_metrics: dict[str, keras.Metric] = dataclasses.field(default_factory=dict)
+    callbacks: list[Any] = dataclasses.field(default_factory=list)
     last_batch: Callable[[], Any] | None = None
     # For each step: the spec of its batches, and what was trainable when it was last traced.
     batches: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -72,10 +77,9 @@ class TF2Model(_keras.BuildsItself, keras.Model):
         self._kerasx = _State()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Keras 3 would neither train nor save such a variable.
-        if _IS_TENSORFLOW and isinstance(value, tf.Variable):
-            value = keras.Variable(value, dtype=value.dtype, trainable=value.trainable, name=name)
         super().__setattr__(name, value)
+        if _IS_TENSORFLOW:
+            variables.adopt_attribute(self, self, name)
         if isinstance(value, keras.Optimizer):
             optimizers.adopt(value, self.__build_optimizer)
 
@@ -126,8 +130,22 @@ class TF2Model(_keras.BuildsItself, keras.Model):
         """Those of the compiled loss and metrics, once they are used, and those in attributes."""
         compiled = filter(None, (self.compiled_loss, self.compiled_metrics))
         found = [metric for each in compiled for metric in each.metrics]
-        found += _keras.metrics_in_attributes(self)
+        found += [*_keras.metrics_in_attributes(self), *self._kerasx.added_metrics.values()]
         return list({id(each): each for each in found}.values())
+
+    def add_metric(self, value: Any, name: str, aggregation: str = "mean") -> None:
+        """Logs the mean of a value, from within `call` or a step."""
+        check_choice("aggregation", aggregation, ("mean",))
+        if name not in self._kerasx.added_metrics:
+            with tf.init_scope():
+                self._kerasx.added_metrics[name] = keras.metrics.Mean(name)
+        self._kerasx.added_metrics[name].update_state(value)
+
+    @functools.wraps(keras.Model.fit)
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        self._kerasx.callbacks = keras.tree.flatten(given.get("callbacks"))
+        return super().fit(*args, **kwargs)
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
@@ -159,6 +177,8 @@ class TF2Model(_keras.BuildsItself, keras.Model):
             self.__prepare("train_step")
             with _keras.replacing_step(self, "train_step", self.__runnable("train_step")):
                 super().make_train_function(force=True)
+        while self._kerasx.callbacks:  # The trace has made the metrics.
+            objectives.settle_mode(self._kerasx.callbacks.pop(), self.metrics)
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is None or force:
@@ -175,6 +195,7 @@ class TF2Model(_keras.BuildsItself, keras.Model):
         if own := {name: value for name, value in config.items() if name != "parts"}:
             super().build_from_config(own)
         _building.build_parts(self, _codec.decode(config.get("parts", {})))
+        variables.adopt(self)
 
     def get_compile_config(self) -> dict[str, Any]:
         layers = _places.layer_places(self)
@@ -192,10 +213,10 @@ class TF2Model(_keras.BuildsItself, keras.Model):
         optimized = arguments.pop("optimized", ())
         _compiling.compile_again(self, arguments)
         layers = _places.layer_places(self)
-        variables, held = _places.variable_places(layers), _places.optimizer_places(layers)
+        weights, held = _places.variable_places(layers), _places.optimizer_places(layers)
         for place, targets in optimized:
-            if place in held and variables.keys() >= set(targets):
-                _optimizers.build(self, held[place], [variables[each] for each in targets])
+            if place in held and weights.keys() >= set(targets):
+                _optimizers.build(self, held[place], [weights[each] for each in targets])
 
     # The private names are mangled, as users' subclasses share the namespace.
 
@@ -214,6 +235,7 @@ class TF2Model(_keras.BuildsItself, keras.Model):
     def __prepare(self, name: str) -> None:
         """Traces the step once, so that a restart finds all its variables made."""
         state = self._kerasx
+        variables.adopt(self)
         for optimizer in _places.optimizer_places({"": self}).values():
             optimizers.adopt(optimizer, self.__build_optimizer)
         if name not in state.batches and state.last_batch:
@@ -223,6 +245,10 @@ class TF2Model(_keras.BuildsItself, keras.Model):
             return
         state.updated.clear()
         steps.trace(self, getattr(self, name), state.batches[name])
+        if variables.adopt(self):  # A layer has made them in its `build`.
+            steps.trace(self, getattr(self, name), state.batches[name])
+        if not self.built and type(self).build is TF2Model.build:
+            _keras.mark_built(self)  # The step calls only its parts, and Keras wouldn't save it.
         for optimizer, updated in state.updated.items():
             # As in any model, a frozen variable loses its moments.
             known = _keras.optimized_variables(optimizer)
@@ -231,10 +257,15 @@ class TF2Model(_keras.BuildsItself, keras.Model):
             )
         state.traced_with[name] = list(map(id, self.trainable_variables))
 
-    def __build_optimizer(self, optimizer: keras.Optimizer, variables: list[Any]) -> None:
+    def __build_optimizer(self, optimizer: keras.Optimizer, given: list[Any]) -> None:
         """Keras 3 refuses the variables that an optimizer didn't get in its first call."""
-        self._kerasx.updated[optimizer].update(map(id, variables))
+        if not given and all(each.trainable for each in _places.layer_places(self).values()):
+            warn(
+                f"The step gives {optimizer.name} no variables. If it picks them by name, use "
+                "`variable.path`: in Keras 3, `name` is only its last part, such as `kernel`."
+            )
+        self._kerasx.updated[optimizer].update(map(id, given))
         known = _keras.optimized_variables(optimizer) if optimizer.built else []
-        wanted = list({id(each): each for each in (*known, *variables)}.values())
+        wanted = list({id(each): each for each in (*known, *given)}.values())
         if len(wanted) > len(known):
             steps.build_optimizer(self, optimizer, wanted)

@@ -55,6 +55,28 @@ def test_in_a_pipeline_with_unknown_shapes(images, shape):
     assert_same(found, functions, images)
 
 
+def test_a_pipeline_gives_each_image_its_own_angle_and_rectangle():
+    def change(x, n):
+        return image.cutout(image.rotate(x, n[:, 0], "bilinear"), 2, tf.stack([n[:, 0]] * 2, 1))
+
+    arrays = IMAGES[:8, :, :8].astype("uint8"), np.arange(8, dtype="float32")[:, None]
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+    try:
+        [found] = tf.data.Dataset.from_tensors(arrays).map(change)
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    np.testing.assert_allclose(np.float32(found), change(*map(tf.constant, arrays)), atol=1)
+
+
+def test_a_model_may_have_unknown_sizes_and_constant_arrays():
+    inputs, points = keras.Input((None, None, 3), 12), IMAGES[:, 0, :, :2] / 30
+    blurred = keras.Model(inputs, image.median_filter2d(inputs))
+    assert_same([blurred.predict_on_batch(IMAGES)], [image.median_filter2d], IMAGES)
+    inputs = keras.Input(IMAGES.shape[1:], 12)
+    read = reloaded(keras.Model(inputs, image.resampler(inputs, points)))
+    assert_same([read.predict_on_batch(IMAGES)], [lambda x: image.resampler(x, points)], IMAGES)
+
+
 def test_in_a_compiled_model_and_from_its_file():
     functions, inputs = FOR_ANY_RANK + FOR_BATCHES, keras.Input(IMAGES.shape[1:])
     model = keras.Model(inputs, [each(inputs) for each in functions])

@@ -131,6 +131,53 @@ def test_it_recovers_from_a_bad_row():
     assert all(np.isfinite(each).all() for each in model.get_weights())
 
 
+@keras.saving.register_keras_serializable("tests")
+class Shift(keras.layers.Layer):
+    def build(self, shape):
+        with tf.init_scope():
+            self.shift = tf.Variable(0.0)
+
+    def call(self, x):
+        return x + self.shift
+
+
+@keras.saving.register_keras_serializable("tests")
+class WithPlainVariables(TF2Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.inner, self.terms = Shift(), {"a": [shared := tf.Variable(0.0)]}
+        self.inner.unused = shared
+        self.limited = tf.Variable(0.0, constraint=lambda each: tf.minimum(each, 0.125))
+
+    def call(self, x):
+        self.add_metric(x[:, 0] * 0 + 7, name="seven")
+        return self.inner(x[:, :1] * 0) + self.terms["a"][0] + self.limited
+
+
+@with_tensorflow
+def test_plain_variables_are_trained_constrained_and_saved():
+    (model := WithPlainVariables()).compile(keras.optimizers.SGD(0.25), "mse")
+    assert model.fit(X[:4], np.ones(4), verbose=0).history["seven"] == [7]
+    assert len(model.trainable_variables) == 3
+    model.save("model.keras")
+    for each in (model, keras.models.load_model("model.keras")):
+        found = each.inner.shift, each.terms["a"][0], each.limited
+        assert [float(value.numpy()) for value in found] == [0.5, 0.5, 0.125]
+
+
+@with_tensorflow
+def test_callbacks_know_which_way_a_log_improves_and_the_parts_weights_are_saved():
+    model, arguments = tf2_steps.made("distiller", TF2Model)
+    stops = [keras.callbacks.EarlyStopping(each) for each in ("student_loss", "own_accuracy")]
+    name = "sparse_categorical_accuracy"
+    save = ModelCheckpoint("best.weights.h5", name, save_best_only=True, save_weights_only=True)
+    with pytest.warns(UserWarning, match="own_accuracy"):
+        history = model.fit(**{**arguments, "callbacks": [*stops, save]}).history
+    assert [each.mode for each in stops] == ["min", "max"]
+    assert save.best == max(history[name]) > min(history[name])
+    model.load_weights("best.weights.h5")
+
+
 @with_tensorflow
 def test_keras_3s_way_to_scale_is_refused(mixed_float16):
     with pytest.raises(TypeError, match="Use `get_scaled_loss`"):

@@ -76,13 +76,24 @@ class ImageFunction(keras.Layer):
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self.function, self.input_names = function, list(input_names)
-        self.settings = keras.saving.deserialize_keras_object(settings)
+        self.settings = settings
         is_random = function.startswith("random")
         self.seeds = {"seed": keras.random.SeedGenerator(settings.get("seed"))} if is_random else {}
 
     def call(self, inputs: list[Any]) -> Any:
         given = dict(zip(self.input_names, inputs, strict=True))
         return _FUNCTIONS[self.function](**{**self.settings, **self.seeds, **given})
+
+    def compute_output_spec(self, inputs: list[Any]) -> Any:
+        # JAX can't mirror an axis whose length is a symbol.
+        if self.function.endswith("filter2d") and None in inputs[0].shape[1:]:
+            return keras.KerasTensor(inputs[0].shape, inputs[0].dtype)
+        return super().compute_output_spec(inputs)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ImageFunction":
+        settings = keras.saving.deserialize_keras_object(config["settings"])
+        return cls(**{**config, "settings": settings})
 
     def get_config(self) -> dict[str, Any]:
         own = {"function": self.function, "input_names": self.input_names}

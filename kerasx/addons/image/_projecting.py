@@ -29,7 +29,8 @@ def _project(
     ops: Any, images: Any, transforms: Any, size: Any, interpolation: str, mode: str, fill: Any
 ) -> Any:
     rows, columns = (ops.cast(ops.arange(each), "float32") for each in size)
-    a0, a1, a2, b0, b1, b2, c0, c1 = (transforms[:, n, None, None] for n in range(8))
+    # TensorFlow's graph optimizer drops the new axes of a slice such as `[:, n, None]` of a stack.
+    a0, a1, a2, b0, b1, b2, c0, c1 = (ops.reshape(transforms[:, n], [-1, 1, 1]) for n in range(8))
     divisor = c0 * columns + c1 * rows[:, None] + 1
     is_defined = divisor != 0
     y = ops.where(is_defined, (b0 * columns + b1 * rows[:, None] + b2) / divisor, -2.0)

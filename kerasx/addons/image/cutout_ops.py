@@ -31,7 +31,8 @@ def cutout(images: Any, mask_size: Any, offset: Any = (0, 0), constant_values: A
     ops = ops_for(images, mask_size, offset)
     images, halves = _batch(ops, images), _halves(ops, mask_size)
     centres = ops.reshape(ops.tensor(offset, "int32"), [-1, 2])
-    gaps = [ops.arange(ops.shape(images)[n + 1]) - centres[:, n, None] for n in range(2)]
+    places = [ops.arange(each) for each in ops.shape(images)[1:3]]
+    gaps = [places[n] - ops.reshape(centres[:, n], [-1, 1]) for n in range(2)]
     rows, columns = ((gaps[n] >= -halves[n]) & (gaps[n] < halves[n]) for n in range(2))
     fill = ops.cast(ops.tensor(constant_values), images.dtype)
     return ops.where(rows[:, :, None, None] & columns[:, None, :, None], fill, images)

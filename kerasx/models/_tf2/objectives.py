@@ -129,6 +129,16 @@ class CompiledMetrics(_ByOutput):
         return self._for_each_output(what, given, y_pred)
 
 
+def settle_mode(callback: Any, metrics: Sequence[keras.Metric]) -> None:
+    """Keras 3 looks for a monitor's direction only among metrics that it has compiled itself."""
+    monitor = getattr(callback, "monitor", None)
+    if isinstance(monitor, str) and getattr(callback, "mode", None) == "auto":
+        name = monitor.removeprefix("val_")
+        known = [_keras.is_higher_better(each) for each in metrics if each.name == name]
+        by_name = "acc" in name or name.endswith("auc")  # This was TensorFlow 2's rule.
+        callback.mode = "max" if (by_name if set(known) <= {None} else known[0]) else "min"
+
+
 def _as_column(labels: Any, predictions: Any) -> Any:
     is_flat = labels is not None and len(labels.shape) == 1 and len(predictions.shape) == 2
     return labels[:, None] if is_flat else labels

@@ -97,9 +97,10 @@ class _AsInTensorFlow2(keras.Optimizer):
         experimental_aggregate_gradients: bool = True,
         **others: Any,
     ) -> Any:
-        if not (pairs := list(grads_and_vars)):
-            return self.iterations
+        pairs = list(grads_and_vars)
         vars(self)["_kerasx_build_for"](self, [variable for _, variable in pairs])
+        if not pairs:
+            return self.iterations
         is_summed = skip_gradients_aggregation or not experimental_aggregate_gradients
         if _replicas() > 1 and (is_summed or _clips(self)):
             # Keras 3 clips on each replica, and then sums. So the first one gets the whole sum.

@@ -33,8 +33,13 @@ def trace(model: keras.Model, step: Step, batch: Any) -> None:
     def run(data: Any) -> None:
         model.distribute_strategy.run(as_in_tensorflow_2(model, step), (data,))
 
-    with _optimizers.strategy_scope(model):
-        tf.function(run, autograph=False).get_concrete_function(batch)
+    try:
+        with _optimizers.strategy_scope(model):
+            tf.function(run, autograph=False).get_concrete_function(batch)
+    except ValueError as error:
+        if "not tf.Tensor or tf.Variable" in str(error):
+            error.add_note("In Keras 3, write `tape.watch([each.value for each in variables])`.")
+        raise
 
 
 def build_optimizer(model: keras.Model, optimizer: keras.Optimizer, variables: list[Any]) -> None:
