@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -11,6 +12,9 @@ from kerasx.cli import main
 
 pytest_plugins = ["tests.cloud.fixtures"]
 
+# The tests sync thousands of small files, which a busy disk can hold up for minutes.
+if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 << 30:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 # Test processes share few cores, and PyTorch's threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -45,7 +49,14 @@ def _name_in_notes(test):
     return json.dumps([*set_up, test.nodeid])
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    seen = set()
+    for each in items:
+        if (later := each.get_closest_marker("later_cases")) and each.function in seen:
+            for name in later.args:
+                each.add_marker(name)
+        seen.add(each.function)
     if (notes := config.getoption("--passed-tests")) and notes.exists():
         passed = set(notes.read_text().splitlines())
         items[:] = [each for each in items if _name_in_notes(each) not in passed]

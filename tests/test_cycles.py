@@ -99,6 +99,7 @@ def test_nothing_is_traced_again():
     assert len(calls) == 15 * (BACKEND == "torch"), "PyTorch doesn't trace"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_data", "steps_per_execution", "arguments", "crashes"),
     [

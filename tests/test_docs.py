@@ -35,7 +35,7 @@ def public_names(module=kerasx):
 
 
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-@pytest.mark.exhaustive
+@pytest.mark.later_cases("slow", *["exhaustive"] * (BACKEND == "jax"))
 def test_page(page):
     if page.name == "tape-steps.md" and BACKEND != "tensorflow":
         pytest.skip("A tape exists only on TensorFlow.")

@@ -101,7 +101,8 @@ def sparsemax(logits: Any, axis: int = -1) -> Any:
     is_kept = logits > threshold
     kept = ops.where(is_kept, logits, ops.zeros_like(logits))
     count = ops.sum(ops.cast(is_kept, logits.dtype), -1, keepdims=True)
-    shares = (kept - (ops.sum(kept, -1, keepdims=True) - 1) / count) * ops.cast(is_kept, kept.dtype)
+    shares = kept - (ops.sum(kept, -1, keepdims=True) - 1) / count
+    shares = ops.where(is_kept, shares, ops.zeros_like(shares))
     has_nan = ops.any(ops.isnan(logits), -1, keepdims=True)
     return ops.moveaxis(ops.where(has_nan, ops.full_like(shares, math.nan), shares), -1, axis)
 

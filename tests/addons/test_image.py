@@ -37,6 +37,7 @@ def assert_same(found, functions, images):
         np.testing.assert_allclose(each, expected, atol=2e-3)
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     ("images", "shape"),
     [
@@ -77,6 +78,7 @@ def test_a_model_may_have_unknown_sizes_and_constant_arrays():
     assert_same([read.predict_on_batch(IMAGES)], [lambda x: image.resampler(x, points)], IMAGES)
 
 
+@pytest.mark.slow
 def test_in_a_compiled_model_and_from_its_file():
     functions, inputs = FOR_ANY_RANK + FOR_BATCHES, keras.Input(IMAGES.shape[1:])
     model = keras.Model(inputs, [each(inputs) for each in functions])
@@ -85,6 +87,7 @@ def test_in_a_compiled_model_and_from_its_file():
     assert_same(reloaded(model).predict_on_batch(IMAGES), functions, IMAGES)
 
 
+@pytest.mark.slow
 def test_a_model_trains_through_them_and_resumes_with_the_same_rectangles():
     def build():
         keras.utils.set_random_seed(0)

@@ -15,6 +15,7 @@ DATA = Data(3)
 WORDS = DATA.rng.integers(1, 9, (12, 5)) * (np.arange(5) >= np.arange(12)[:, None] % 3)
 
 
+@pytest.mark.slow
 def test_in_a_compiled_tagger_they_train_and_survive_a_kill_and_a_file(mixed_float16):
     def build():
         keras.utils.set_random_seed(0)
@@ -39,6 +40,7 @@ def test_in_a_compiled_tagger_they_train_and_survive_a_kill_and_a_file(mixed_flo
     assert (predicted == tags)[WORDS > 0].mean() > 0.5
 
 
+@pytest.mark.slow
 def test_a_tagger_knows_the_padding_behind_an_rnn_and_counts_right_tags():
     rnn = keras.layers.Bidirectional(keras.layers.SimpleRNN(2, return_sequences=True))
     base = keras.Sequential([keras.layers.Embedding(9, 4, mask_zero=True), rnn])

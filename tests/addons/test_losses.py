@@ -25,6 +25,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 def test_in_a_compiled_model_they_train_and_survive_a_kill_and_a_file(mixed_float16):
     def build():
         keras.utils.set_random_seed(0)

@@ -57,6 +57,7 @@ def correlation(covariances):
     return covariances[0, 1] / np.sqrt(covariances[0, 0] * covariances[1, 1])
 
 
+@pytest.mark.slow
 def test_in_a_compiled_model_they_are_scikit_learns_and_survive_a_kill_and_a_file(mixed_float16):
     def build():
         keras.utils.set_random_seed(0)

@@ -62,6 +62,7 @@ def test_all_survive_a_kill_after_unfreezing():
     )
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_compiled_under_mixed_precision_and_from_a_file(name, mixed_float16):
     keras.utils.set_random_seed(0)
@@ -238,6 +239,7 @@ def with_two_optimizers():
     return model
 
 
+@pytest.mark.slow
 def test_several_optimizers_survive_a_kill_a_freeze_and_a_file():
     def schedule():
         return [kerasx.callbacks.FreezeSchedule({0: "bias", 1: []}, verbose=0)]

@@ -58,6 +58,7 @@ def test_live_on_other_data(tmp_path):
         assert_same(name, tmp_path, 1)
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("name", ["layers", "field"])
 def test_a_saved_model_predicts_and_trains_on_as_it_did(name):
     """The next step needs the optimizer's state, and the gradient of an unreduced loss's sum."""

@@ -49,6 +49,7 @@ def wrapped():
     return model
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     ("make", "fed", "data", "rows"),
     [
@@ -69,6 +70,7 @@ def test_it_ends_with_the_mean_and_its_statistics(make, fed, data, rows):
     assert next(n for n in model._flatten_layers() if hasattr(n, "momentum")).momentum == 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [7, 15])
 def test_it_resumes_in_mixed_precision_also_after_the_last_save(mixed_float16, stop):
     def script(folder, *others):

@@ -62,6 +62,7 @@ class Shrink(keras.callbacks.Callback):
         self.model.set_weights([each / 2 for each in self.model.get_weights()])
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize(
     ("make", "suffix", "frequency", "later"),
     [

@@ -31,6 +31,7 @@ def assert_holds(path, weights):
     np.testing.assert_equal(model.get_weights(), weights)
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("name", ["best.keras", "{val_loss:.2f}.keras"])
 def test_an_epoch_without_validation_never_replaces_the_best(name):
     (stock := linear()).fit(X, Y, epochs=2, verbose=0)

@@ -22,6 +22,7 @@ def restless(**arguments):
     return model
 
 
+@pytest.mark.slow
 def test_training_is_the_same_to_the_bit():
     plain, watched = restless(steps_per_execution=2), restless(steps_per_execution=2)
     keras.utils.set_random_seed(1)

@@ -79,6 +79,7 @@ def script_with(make_rows, change, fits=(4,), between=lambda data: None):
     return script
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize("change", [shuffle_in_place, rebind])
 @pytest.mark.parametrize("kind", KINDS)
 def test_of_shuffled_rows_only_the_order_is_saved(kind, change):
@@ -88,11 +89,15 @@ def test_of_shuffled_rows_only_the_order_is_saved(kind, change):
     assert sum(each.stat().st_size for each in state.rglob("*.*")) < 200_000
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["pairs", "lists", "array"])
 def test_rows_that_change_too_are_saved_whole(kind):
     assert_drop_in(script_with(lambda: KINDS[kind](NUMBERS), edit_later), 5, 3, 3, 3)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("change", [shuffle_in_place, rebind, edit_later])
 @pytest.mark.parametrize("kind", ["pairs", "array"])
 def test_several_fits_shuffle_one_dataset(kind, change):
@@ -132,6 +137,7 @@ def test_states_load_in_any_sequence_into_rows_in_any_order(kind):
         assert restored.rows is rows and np.array_equal(rows, expected[pick])
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize("numbers", [NUMBERS + 1, NUMBERS[1:], NUMBERS[:9]], ids=len)
 @pytest.mark.parametrize("kind", ["pairs", "array"])
 def test_other_rows_are_named_and_keep_their_labels(kind, numbers):

@@ -38,6 +38,7 @@ def saved_epochs(path):
     return [checkpoint.epoch for checkpoint in checkpoints.list_checkpoints(path)]
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize(
     ("name", "arguments", "steps_per_execution"),
     [

@@ -45,6 +45,7 @@ def assert_resumes(make_model, make_arguments=dict, epochs=3):
     return resumed
 
 
+@pytest.mark.slow
 def test_a_process_killed_twice_ends_like_one_never_killed(tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     children.full_run(whole)
@@ -63,6 +64,7 @@ def test_a_process_killed_twice_ends_like_one_never_killed(tmp_path):
     assert [each[:6] + each[7:] for each in best] == [best[0][:6] + best[0][7:]] * 2
 
 
+@pytest.mark.slow
 def test_the_checkpoint_leaves_training_as_it_is():
     plain, saved = classifier(), None
     plain.fit(batches(), epochs=3, validation_data=VALIDATION, verbose=0)
@@ -70,6 +72,7 @@ def test_the_checkpoint_leaves_training_as_it_is():
     assert outcome(saved) == outcome(plain)
 
 
+@pytest.mark.slow
 def test_loss_scale_averages_and_accumulated_gradients(mixed_float16):
     def make_model(seed):
         inner = keras.optimizers.Nadam(0.01, use_ema=True, gradient_accumulation_steps=3)
@@ -90,6 +93,7 @@ def test_several_optimizers_in_one():
     assert_resumes(make_model)
 
 
+@pytest.mark.slow
 def test_swapped_averages():
     assert_resumes(
         lambda seed: linear(seed, keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5)),
@@ -124,6 +128,7 @@ def unbuilt(seed):
     return model
 
 
+@pytest.mark.slow
 def test_an_unbuilt_subclassed_model():
     resumed = assert_resumes(unbuilt)
     restart()
@@ -203,6 +208,7 @@ def test_logs_that_a_later_callback_adds_are_in_the_history():
     assert fit("run", 3) == fit("whole", 3)
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize("append", [False, True])
 @pytest.mark.parametrize("crash_after", [1, 3])
 def test_csv_rows_are_neither_lost_nor_doubled(append, crash_after):
@@ -230,6 +236,7 @@ def test_a_later_fit_goes_on_with_the_live_weights():
     assert checkpoints.latest("next phase").step == 5
 
 
+@pytest.mark.slow
 def test_a_later_fit_after_an_error_goes_on_from_the_disk():
     train(whole := classifier(), "whole")
     model, data = classifier(), batches()
@@ -275,6 +282,7 @@ def test_a_model_that_does_not_fit_changes_nothing():
     assert files_under("run") == files
 
 
+@pytest.mark.slow
 def test_the_saved_frozen_set_wins_and_slots_stay_with_their_variables():
     def make_model(frozen):
         keras.utils.set_random_seed(0)
@@ -332,6 +340,7 @@ def test_state_that_keras_does_not_track():
     assert_resumes(make_model, lambda: {"data": batches(drop_remainder=True)})
 
 
+@pytest.mark.slow
 def test_a_script_of_several_fits_with_changes_between_them():
     def script(filepath, *crash):
         restart()

@@ -56,6 +56,7 @@ class Warmup(keras.callbacks.Callback):
         self.steps = state["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tracked", "steps_per_execution", "steps_per_epoch", "crashes"),
     [
@@ -101,6 +102,7 @@ def test_no_batch_is_lost_or_doubled(tracked, steps_per_execution, steps_per_epo
         assert checkpoints.latest("run").step == 15
 
 
+@pytest.mark.slow
 def test_untracked_data_of_unknown_length_saved_at_its_last_batch():
     import tensorflow as tf
 
@@ -116,6 +118,7 @@ def test_untracked_data_of_unknown_length_saved_at_its_last_batch():
     assert fit("run") == fit("whole")
 
 
+@pytest.mark.slow
 def test_an_unbuilt_model_and_tracked_validation_data():
     def fit(filepath, seed, *crash):
         model, data, validation = unbuilt(seed), batches(), batches(seed=2)
@@ -138,6 +141,7 @@ def test_every_seconds():
     assert checkpoints.latest("slow").step == 5
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("listed", ["before", "after"])
 def test_stop_training_within_an_epoch_only_pauses_the_run(listed):
     def fit(filepath, *stops):
@@ -159,6 +163,7 @@ def test_changed_metrics_are_named():
         train(linear(metrics=["mae"]))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_the_batch_and_ends_the_process(tmp_path):
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     children.full_run(whole)

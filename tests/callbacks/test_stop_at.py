@@ -12,6 +12,7 @@ def averaged():
     return linear(optimizer=keras.optimizers.SGD(0.05, momentum=0.9, use_ema=True))
 
 
+@pytest.mark.slow
 def test_a_larger_budget_goes_on_exactly(capsys):
     whole = averaged()
     train(whole, "whole")

@@ -58,6 +58,7 @@ def logged_run(folder, kill_at=None, steps=None, save_freq=4):
     train(linear(), folder, after=after, saving=saving, epochs=4, validation_data=VALIDATION)
 
 
+@pytest.mark.slow
 def test_killed_and_paused_runs_leave_the_curves_of_an_uninterrupted_one():
     logged_run("whole")
     assert '"note": "größer"' in curves("whole/logs/train")["metadata"][0][1].decode()

@@ -16,6 +16,7 @@ def accelerator(monkeypatch):
     monkeypatch.setattr(_devices, "is_on_host", lambda tensor: False)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_the_fetched_arrays_are_its_only_copy(accelerator, monkeypatch):
     def take(copies, arrays, *arguments, **keywords):
         plain_take(copies, arrays, *arguments, **keywords)

@@ -38,6 +38,7 @@ def flip_a_bit(path, position=-9, bit=0):
     path.write_bytes(data)
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize(
     ("damage", "file"),
     [(truncate, "arrays.safetensors"), (flip_a_bit, "state.json"), (Path.unlink, "state.json")],

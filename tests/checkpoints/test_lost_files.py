@@ -160,6 +160,7 @@ class Shrink(keras.callbacks.Callback):
         kernel.assign(kernel / 2)
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize(
     ("name", "saving"),
     [("m.keras", {}), ("m.weights.h5", {"save_weights_only": True}), ("m.h5", {})],
@@ -222,6 +223,7 @@ def test_an_overwrite_that_saved_nothing_can_be_called_off(place):
     assert files_in(place.pull("run")) == files_in(Path("stock"))
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize("saving", [{"save_freq": 2}, {"save_freq": 3}, {"every_n_epochs": 3}])
 @pytest.mark.parametrize("save_best_only", [False, True])
 def test_a_value_is_judged_whenever_it_is_measured(saving, save_best_only):

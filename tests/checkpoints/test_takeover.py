@@ -21,6 +21,7 @@ def fit(model, kind, filepath, *others, epochs, initial_epoch=0, **arguments):
     return model.fit(X, Y, epochs=epochs, callbacks=callbacks, **arguments)
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize("filepath", [WEIGHTS, "run/cp-{epoch:03d}.keras", "run/{epoch}.h5"])
 def test_weights_optimizer_and_epoch_are_taken_over(filepath, capsys):
     fit(linear(), keras.callbacks.ModelCheckpoint, filepath, initial_epoch=998, epochs=1000)

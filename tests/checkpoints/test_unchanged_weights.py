@@ -46,6 +46,7 @@ def test_a_later_save_writes_under_two_percent_also_after_a_restart(make):
     assert min(shares[1:3]) > 0.98 and max(shares[3:]) < 0.02
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("name", ["kernel", "bias"])
 def test_an_assignment_to_a_frozen_variable_is_saved(place, name):
     model, seen = mostly_frozen(), {}

@@ -10,7 +10,7 @@ from tests.cli.runs import fit
 from tests.drop_in.scripts import files_in
 from tests.support import At, names_in, outcome
 
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+pytestmark = pytest.mark.exhaustive
 
 
 def contents(place):

@@ -33,7 +33,7 @@ from tests.support import (
 )
 from tests.tuning.searches import search
 
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+pytestmark = pytest.mark.exhaustive
 
 
 def test_a_restarted_run_by_any_of_its_names(command):
@@ -106,6 +106,7 @@ def test_a_search_has_a_row_for_each_trial(command):
     assert text.count("rate=") == 1 and "Passing over a trial" in text
 
 
+@pytest.mark.slow
 @same_on_every_backend
 @pytest.mark.parametrize("library", [kerasx.tuning, keras_tuner], ids=["kerasx", "keras-tuner"])
 def test_a_search_is_ranked_and_drawn_with_the_epochs_of_hyperband(library, command):

@@ -38,6 +38,7 @@ def downloaded(s3, url, folder="copy"):
     return Path(folder)
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     ("name", "saving"),
     [

@@ -59,6 +59,7 @@ def test_steps_per_epoch_cuts_epochs_from_pass_after_pass(steps, steps_per_execu
     assert (data.state_dict()["passes"], data.state_dict()["batch"]) == divmod(4 * steps, 5)
 
 
+@pytest.mark.slow
 def test_training_equals_that_on_plain_arrays_with_class_weight():
     class_weight = {0: 0.2, 1: 3.0, 2: 1.5}
     ours, stock = classifier(), None
@@ -215,6 +216,7 @@ def test_shuffling_within_batches():
     assert first != second
 
 
+@pytest.mark.later_cases("slow")
 @only_on("tensorflow")
 @pytest.mark.parametrize("is_served", [False, True])
 def test_a_stop_leaves_no_iterator_for_tensorflow_to_complain_of(is_served, capfd):

@@ -127,6 +127,7 @@ def rows_of(data, number, start=0):
     return [keras.ops.convert_to_numpy(x).ravel().tolist() for x, _ in batches]
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("kind", SOURCES)
 def test_a_new_object_jumps_to_the_batches_that_another_came_to(kind):
     whole = Resumable(SOURCES[kind](), seed=0)
@@ -142,6 +143,7 @@ def test_a_new_object_jumps_to_the_batches_that_another_came_to(kind):
         assert rows_of(resumed, number, start) == expected[number][start:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "steps_per_execution", "steps_per_epoch"),
     [
@@ -180,6 +182,7 @@ def whole_seed():
     return Resumable([]).seed
 
 
+@pytest.mark.slow
 def test_a_paused_fit_goes_on_in_the_same_process():
     def fit(filepath, *pauses):
         model, data = recorder(), Resumable(SOURCES["tf.data"](), seed=0)
@@ -327,6 +330,7 @@ def signal_the_group(folder, kind):
     train(recorder(), folder, data=data, after=[group])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["PyDataset", "DataLoader"])
 def test_workers_outlast_a_signal_to_the_whole_group(kind, tmp_path):
     if kind == "DataLoader":

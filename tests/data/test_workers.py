@@ -188,6 +188,7 @@ def exit_while_threads_read():
     next(batches)
 
 
+@pytest.mark.slow
 @KINDS
 def test_workers_end_with_their_pass(kind):
     assert in_process(count_workers_in_fit, kind) == 0
@@ -202,6 +203,7 @@ def test_a_thread_finishes_its_batch_before_the_exit():
     assert Path("made-1").exists() and not Path("made-9").exists()
 
 
+@pytest.mark.slow
 @NEEDS_TORCH
 def test_a_worker_can_use_pytorch():
     assert in_process(read_tensors_after_threads_have_run) == 0
@@ -212,6 +214,7 @@ def test_a_signal_that_ends_a_starting_worker_costs_no_save():
     assert checkpoints.latest("run").step == 13
 
 
+@pytest.mark.later_cases("slow")
 @KINDS
 def test_a_worker_that_is_still_starting_is_ended(kind):
     assert in_process(leave_while_a_worker_starts, kind) == 0
@@ -249,6 +252,7 @@ def test_what_a_worker_starts_can_be_terminated(kind):
     assert in_process(read_children, kind) == 0
 
 
+@pytest.mark.later_cases("slow")
 @KINDS
 @pytest.mark.parametrize("is_dropped", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_hanging_worker_is_ended_with_its_pass_or_at_exit(kind, is_dropped):

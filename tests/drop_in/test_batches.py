@@ -15,6 +15,7 @@ from tests.drop_in.arrays import ARRAYS, WEIGHTS, long_tail, reader, table, trai
 from tests.support import At, Crash, X, Y, restart
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", table(ARRAYS, ["DataFrame and Series"]))
 def test_each_kind_of_array_trains_and_validates_as_in_fit(kind):
     x, y, weights = keras.utils.unpack_x_y_sample_weight(arrays := ARRAYS[kind]())

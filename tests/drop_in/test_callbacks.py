@@ -93,6 +93,7 @@ def with_everything(setup, position=0):
     return result_of(model), losses, collector.by_name
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_twice(tmp_path):
     expected, _ = run(with_everything, "stock", keras.callbacks.ModelCheckpoint)
     for batch in (8, 10):

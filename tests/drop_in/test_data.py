@@ -175,6 +175,7 @@ def script_of(arguments, **compiling):
     return script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [
@@ -191,12 +192,14 @@ def test_a_resumed_run_is_stock_keras_never_stopped(kind, capsys):
     assert "Not restored" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["arrays", "tf.data filtered", "PyDataset", "generator"])
 def test_steps_per_execution(kind, capsys):
     assert_drop_in(script_of(CASES[kind], steps_per_execution=2), 5, 3)
     assert "Not restored" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_dicts_of_inputs_and_outputs():
     def script(setup):
         inputs = {"a": keras.Input((3,)), "b": keras.Input((1,))}

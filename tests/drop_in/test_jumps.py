@@ -188,6 +188,7 @@ def assert_jumps(script, executions=1):
     return reads
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     "kind",
     [

@@ -69,6 +69,7 @@ def rows():
         yield pytest.param(*row, id=str(number), marks=rare if number >= QUICK else ())
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     ("saving", "optimizer", "compiling", "training", "validating", "structure"), list(rows())
 )

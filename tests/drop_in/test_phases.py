@@ -13,7 +13,7 @@ from tests.drop_in.scripts import assert_drop_in, files_in, result_of, run
 from tests.drop_in.test_data import Reshuffling, generate, tf_rows
 from tests.events import everything
 from tests.stores import stored
-from tests.support import VALIDATION, At, Crash, X, Y, bits, linear, same_on_every_backend
+from tests.support import VALIDATION, At, Crash, X, Y, bits, linear
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Skipping variable"),
@@ -104,7 +104,7 @@ def test_folds_on_one_file():
     assert last == expected[0][2], "a script may leave out the folds that it has scored"
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_new_models_on_the_same_data_are_each_trained():
     def ensemble(setup):
         results, save = [], setup.checkpoint("{epoch}.keras")
@@ -117,7 +117,7 @@ def test_new_models_on_the_same_data_are_each_trained():
     assert_drop_in(ensemble, 14, 9)
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_a_sweep_whose_models_differ_only_in_settings_and_of_which_one_fails():
     def sweep(setup):
         results = []
@@ -132,7 +132,7 @@ def test_a_sweep_whose_models_differ_only_in_settings_and_of_which_one_fails():
     assert run(sweep, "ours")[0] == run(sweep, "stock", keras.callbacks.ModelCheckpoint)[0]
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_a_fit_that_the_run_is_past_returns_its_own_history():
     def script(setup):
         model, done = linear(), 0
@@ -145,7 +145,7 @@ def test_a_fit_that_the_run_is_past_returns_its_own_history():
     assert_drop_in(script, 18)
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_a_restarted_script_sees_the_run_as_each_phase_left_it(place):
     def script(setup):
         seen, where = [], stored(setup.folder)
@@ -174,7 +174,7 @@ def test_later_fits_of_one_model_get_the_data_as_in_keras():
     assert_drop_in(script, 8, 11)
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_more_epochs_for_a_phase_that_is_over_train_it_on_and_the_later_ones_again():
     def script(epochs):
         def fits(setup):
@@ -197,7 +197,7 @@ def test_more_epochs_for_a_phase_that_is_over_train_it_on_and_the_later_ones_aga
     )
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_a_cell_that_was_interrupted_in_its_second_phase_is_run_again():
     script = transfer_learning("arrays", True, False)
     expected, _ = run(script, "stock", keras.callbacks.ModelCheckpoint)
@@ -208,7 +208,7 @@ def test_a_cell_that_was_interrupted_in_its_second_phase_is_run_again():
     assert len(batches) == 25, "as in Keras, both of its fits are trained again"
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_tensorboard_counts_on_through_the_phases():
     def script(setup):
         model = linear()
@@ -228,6 +228,6 @@ def test_tensorboard_counts_on_through_the_phases():
     assert run(script, "parts")[0] == run(script, "whole")[0]
 
 
-@same_on_every_backend
+@pytest.mark.exhaustive
 def test_a_log_that_was_resumed_has_its_header_in_the_next_phase():
     assert_drop_in(transfer_learning("arrays", False, False), 8)

@@ -446,6 +446,7 @@ def leaves(seen):
     return {path: ops.convert_to_numpy(leaf) for path, leaf in paths if leaf is not None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [pytest.param(case, id=name) for name, case in USUAL.items()]

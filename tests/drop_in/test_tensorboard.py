@@ -158,6 +158,7 @@ def assert_same_points(tag, found, expected):
             assert ours == stock, tag
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("row", [pytest.param(n, marks=RARE if n > 2 else ()) for n in range(24)])
 def test_every_argument(row, assert_same_logs):
     def script(kind):
@@ -328,6 +329,7 @@ def by_a_list_for_a_model_with_only_an_optimizer(kind):
     return model
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     "script",
     [

@@ -83,6 +83,7 @@ def plain():
     return X, Y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", table(ARRAYS, ["DataFrame and Series"]))
 def test_each_kind_of_array(kind):
     x, y, weights = keras.utils.unpack_x_y_sample_weight(arrays := ARRAYS[kind]())
@@ -119,6 +120,7 @@ FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*lbfgs", "ignore:The optimal")
 @pytest.mark.parametrize("case", table(FITS, ["steps_per_epoch and no batch_size"]))
 def test_each_argument_of_the_tuner_and_of_search(case):
@@ -221,6 +223,7 @@ OWN_FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", table(OWN_FITS, ["folds on new models", "a loop with a CallbackList"])
 )

@@ -137,6 +137,7 @@ def split():
     return keras.optimizers.MultiOptimizer(by_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "wrap"), [(scaled, lambda m: m), (split, lambda m: m), (scaled, Supervised)]
 )
@@ -176,6 +177,7 @@ def test_between_fits_it_equals_a_model_that_was_compiled_that_way():
     np.testing.assert_equal(model.get_weights(), reference.get_weights())
 
 
+@pytest.mark.slow
 def test_one_side_of_a_gan():
     model = gan()
     model.fit(X, verbose=0)
@@ -189,6 +191,7 @@ def test_one_side_of_a_gan():
 STAGES = {0: ["first", "norm", "second"], 1: "first", 2: []}
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_a_schedule_names_all_that_is_frozen_in_each_stage(batch_norm):
     model, seen = layered("sgd"), []
@@ -202,6 +205,7 @@ def test_a_schedule_names_all_that_is_frozen_in_each_stage(batch_norm):
     assert training(late) == seen[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda m: m, Supervised], ids=["plain", "Supervised"])
 def test_a_schedule_resumes_in_any_stage(wrap):
     def fit(filepath, seed, *crash):

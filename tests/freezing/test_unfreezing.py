@@ -33,6 +33,7 @@ def train(model, steps):
     model.fit(X, Y, 8, steps, verbose=0, shuffle=False)
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     ("make", "batches", "wrap", "is_traced"),
     [

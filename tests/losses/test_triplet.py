@@ -103,6 +103,7 @@ def test_extreme_embeddings(loss):
         assert np.isnan(value_and_gradient(loss, Y, np.where(X[3, 0] == X, bad, X))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", {"tensorflow": [False, True]}.get(BACKEND, ["auto"]))
 def test_inside_fit(jit_compile, mixed_float16):
     """With a short last batch, and labels that float32 would merge."""

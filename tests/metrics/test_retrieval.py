@@ -82,6 +82,7 @@ def test_mistakes(arguments, message):
         retrieval_scores(**{"embeddings": X, "labels": Y, **arguments})
 
 
+@pytest.mark.slow
 def test_the_callback_drives_others_and_leaves_training_as_it_is():
     plain = classifier()
     plain.fit(X, Y, epochs=3, verbose=0)

@@ -20,6 +20,7 @@ def gan(seed=0, rate=0.02, **arguments):
     return model
 
 
+@pytest.mark.slow
 def test_it_learns_under_mixed_precision_with_a_scale_for_each_side(mixed_float16):
     model = gan(diagnostics=True)
     history = model.fit(X / 4 + 2, batch_size=8, epochs=40, verbose=0).history
@@ -31,6 +32,7 @@ def test_it_learns_under_mixed_precision_with_a_scale_for_each_side(mixed_float1
     np.testing.assert_allclose(history["loss"], total, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_it_resumes_and_loads_with_both_optimizers(mixed_float16):
     def fit(filepath, seed, *crash):
         model = gan(seed)

@@ -101,6 +101,7 @@ class Planes(StepModel):
         return self.minimize(terms)
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("aggregation", _conflicts.AGGREGATIONS)
 def test_a_step_logs_the_true_gradients_aggregates_them_and_skips_an_overflow(aggregation):
@@ -169,6 +170,7 @@ def test_the_terms_of_supervised_are_those_of_each_output_after_their_weights():
     assert logs["loss"] == pytest.approx(sizes.sum(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weighting", "aggregation"), [("dwa", "pcgrad"), ("normalized", "upgrad")]
 )
@@ -215,6 +217,7 @@ def test_a_loss_without_terms_gets_a_warning():
         model.train_on_batch(X, TARGETS)
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     "arguments",
     [{"aggregation": "pcgrad"}, {"diagnostics": True}, {"transform_gradients": True}],

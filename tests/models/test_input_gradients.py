@@ -96,6 +96,7 @@ def test_a_penalty_trains_the_weights_and_does_not_underflow(policy, size):
         np.testing.assert_allclose((old - new) / size**2, gradient, atol=atol)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_what_the_function_assigns_and_adds_is_kept_also_across_a_kill():
     def build(*last, folder="run"):

@@ -55,6 +55,7 @@ def assert_close(ours, stock):
         np.testing.assert_allclose(mine, theirs, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
 def test_three_epochs_equal_stock_fit(policy):
     def arguments():
@@ -83,6 +84,7 @@ def everything():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "options"),
     [
@@ -225,6 +227,7 @@ def test_it_saves_and_loads_with_its_optimizer_and_its_loss():
     np.testing.assert_array_equal(plain.predict(X, verbose=0), model.predict(X, verbose=0))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_it_with_changed_weights_and_fits_the_plain_network():
     def fit(filepath, seed, *crash):
         model = scheduled(seed, metrics=["mae"])
@@ -291,6 +294,7 @@ def error_of(key):
     return lambda y, p: keras.losses.mean_squared_error(y[key], p[key])
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     ("make_network", "terms", "arrange"),
     [

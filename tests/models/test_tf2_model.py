@@ -32,6 +32,7 @@ def assert_as_in_tensorflow_2(case, found, replicas):
     np.testing.assert_allclose(found["weights"], expected["weights"], 0, rounding, err_msg=case)
 
 
+@pytest.mark.later_cases("slow")
 @with_tensorflow
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 @pytest.mark.parametrize("name", NAMES)
@@ -73,7 +74,7 @@ def test_it_resumes_within_an_epoch_through_overflows(name):
 
 
 @keras.saving.register_keras_serializable("tests")
-class Regressor(TF2Model):
+class Unscaled(TF2Model):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.body = keras.layers.SpectralNormalization(keras.layers.Dense(4), name="body")
@@ -93,10 +94,11 @@ class Regressor(TF2Model):
 
 def regressor(**arguments):
     keras.utils.set_random_seed(0)
-    (model := Regressor()).compile(keras.optimizers.SGD(0.05, 0.5), "mse", **arguments)
+    (model := Unscaled()).compile(keras.optimizers.SGD(0.05, 0.5), "mse", **arguments)
     return model
 
 
+@pytest.mark.later_cases("slow")
 @with_tensorflow
 @pytest.mark.parametrize("arguments", [{}, {"run_eagerly": True}, {"jit_compile": True}], ids=str)
 def test_a_step_that_never_scales_learns_in_float16(arguments, mixed_float16):
@@ -104,6 +106,7 @@ def test_a_step_that_never_scales_learns_in_float16(arguments, mixed_float16):
     assert history["loss"][-1] < 0.02 * history["loss"][0]
 
 
+@pytest.mark.slow
 @with_tensorflow
 def test_it_freezes_and_goes_on_from_a_file():
     model = regressor()
@@ -187,7 +190,7 @@ def test_keras_3s_way_to_scale_is_refused(mixed_float16):
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="it works there")
 def test_other_backends_are_refused():
     with pytest.raises(RuntimeError, match=f"KERAS_BACKEND=tensorflow.*{BACKEND}"):
-        Regressor()
+        Unscaled()
 
 
 def test_a_tape_in_a_step_model_names_the_way():

@@ -55,6 +55,7 @@ CASES = {
 }
 
 
+@pytest.mark.later_cases("slow")
 @pytest.mark.parametrize(
     ("case", "wrap"),
     [
@@ -114,6 +115,7 @@ def updates_of(model):
     return [np.abs(a - b).max() for a, b in zip(model.get_weights()[::2], before, strict=True)]
 
 
+@pytest.mark.slow
 def test_factors_outlast_freezing_and_compiling_and_the_file_is_keras_s():
     model = network(optimizers.Lion(0.01))
     fit(model)
@@ -150,6 +152,7 @@ def test_groups_go_by_the_matched_text_in_the_model_s_order():
     assert "3 times the rate: backbone/norm/bias" in str(scale_rates(model, {"norm/bias": 3}))
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -167,6 +170,7 @@ def test_bad_input_changes_nothing(call, message):
     assert set(scale_rates(model, {"stem": 1}).factors.values()) == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda model: model, pytest.param(Supervised, marks=exhaustive)])
 def test_stages_with_factors_resume_in_mixed_precision(mixed_float16, wrap):
     def script(folder, *others):

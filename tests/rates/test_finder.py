@@ -45,6 +45,7 @@ def unbuilt():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The loss did not fall")
 @pytest.mark.parametrize(
     ("make", "is_trained"),

@@ -36,6 +36,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [pytest.param(n, marks=[pytest.mark.slow] * (n != "XLA")) for n in MODELS]
 )

@@ -77,6 +77,7 @@ def test_an_edit_is_named_and_starts_a_new_run(named, capsys):
     assert named in line and "--run 1" in line
 
 
+@pytest.mark.slow
 def test_the_earlier_run_is_kept_and_undoing_the_edit_finds_it(place, command):
     first, second = edited(name="{epoch}.keras"), edited(name="{epoch}.keras", loss="mae", epochs=1)
     crash(first)

@@ -44,6 +44,7 @@ def loop(setup, turns=10, kind="arrays", slower_at=7):
     return histories, bits(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     ["arrays", *(pytest.param(n, marks=pytest.mark.slow) for n in ("tf.data", "own labels"))],

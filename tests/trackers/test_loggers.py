@@ -73,6 +73,8 @@ def assert_curves(run, expected):
         np.testing.assert_allclose(run.curves[name], curve, rtol=1e-6, err_msg=name)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_curves_the_settings_and_the_status(tracker):
     expected, generator = stock_curves(), random.getstate()
     script(tracker)

@@ -19,6 +19,7 @@ def without_chance(hp):
     return model
 
 
+@pytest.mark.slow
 def test_a_score_is_the_mean_of_plain_fits_on_scikit_learn_s_folds(command, capsys):
     tuner = tuner_in("run", hypermodel=without_chance, max_trials=1)
     tuner.search(X, Y, cv=2, epochs=2, shuffle=False, verbose=0)

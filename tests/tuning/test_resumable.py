@@ -45,6 +45,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_a_killed_search_ends_like_one_never_killed():
     whole = search_with_everything("whole")
     # In the first trial's second execution, and in the first epoch of the second trial.
@@ -116,6 +117,8 @@ def test_an_interruption_at_any_write_leaves_the_trials_of_keras_tuner(
     assert interruptions > 8 and found == expected
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_promoted_trial_starts_as_in_keras_tuner_and_survives_a_kill():
     def seeded(hp):
         keras.utils.set_random_seed(0)
@@ -135,6 +138,8 @@ def test_a_promoted_trial_starts_as_in_keras_tuner_and_survives_a_kill():
     assert run("ours") == run("stock", library=keras_tuner)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_promoted_trial_that_carries_the_state_equals_one_long_run():
     kept = []
 
@@ -167,6 +172,7 @@ def test_a_promoted_trial_that_carries_the_state_equals_one_long_run():
     assert [each.tobytes() for each in tuner.load_model(promoted).get_weights()] == weights
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`shuffle=True`")
 @pytest.mark.parametrize("kind", ["tf.data", "PyDataset"])
 def test_trials_that_share_a_dataset_which_reshuffles_itself(kind, capsys):
