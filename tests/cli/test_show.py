@@ -106,7 +106,6 @@ def test_a_search_has_a_row_for_each_trial(command):
     assert text.count("rate=") == 1 and "Passing over a trial" in text
 
 
-@pytest.mark.slow
 @same_on_every_backend
 @pytest.mark.parametrize("library", [kerasx.tuning, keras_tuner], ids=["kerasx", "keras-tuner"])
 def test_a_search_is_ranked_and_drawn_with_the_epochs_of_hyperband(library, command):
