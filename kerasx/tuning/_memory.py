@@ -13,7 +13,8 @@ def quick_collections() -> Iterator[None]:
     if gc.get_freeze_count() > len(gc.get_objects()):  # The script has seen to that itself.
         yield
         return
-    importlib.import_module("tensorflow")  # Keras will, to seed it.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("tensorflow")  # Keras will, to seed it, if it is installed.
     gc.collect()
     gc.freeze()
     try:
