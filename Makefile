@@ -44,13 +44,15 @@ test: $(VENV)/.dev
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow" -rsfE
 
 test-ci test-all benchmarks: export ADDONS_PYTHON = $(abspath $(ADDONS))/bin/python
-test-ci: MARKED = not exhaustive
-test-all: MARKED = exhaustive or not exhaustive
+test-ci: CHOSEN = not lengthy
+test-ci: MARKED = not exhaustive and not lengthy
+test-all: CHOSEN = lengthy or not lengthy
+test-all: MARKED = $(CHOSEN)
 test-all: test-versions
 test-ci test-all: $(MINIO) test-floor $(VENV)/.backends $(ADDONS)/.installed
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "$(MARKED) or not slow"
 	KERAS_BACKEND=jax $(PYTEST) -m "$(MARKED)"
-	KERAS_BACKEND=torch $(PYTEST) --numprocesses=3  # Many of these wait for a server or a timer.
+	KERAS_BACKEND=torch $(PYTEST) -m "$(CHOSEN)" --numprocesses=3  # Many wait for a server or a timer.
 
 test-floor: $(VENV)/.backends $(RELEASES)/$(KERAS_FLOOR)/keras newest-keras
 	$(call test_release,$(KERAS_FLOOR),newest)

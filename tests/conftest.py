@@ -1,3 +1,4 @@
+import collections
 import gc
 import json
 import os
@@ -49,14 +50,25 @@ def _name_in_notes(test):
     return json.dumps([*set_up, test.nodeid])
 
 
+def _mark_later_cases(items):
+    from tests.support import BACKEND
+
+    counts = collections.Counter()
+    for each in items:
+        number, later = counts[each.function], each.get_closest_marker("later_cases")
+        counts[each.function] += 1
+        if not (later and number):
+            continue
+        for name in later.args:
+            each.add_marker(name)
+        is_on_all = not any(map(each.get_closest_marker, ("exhaustive", "skipif")))
+        if is_on_all and ("torch", "tensorflow", "jax")[number % 3] != BACKEND:
+            each.add_marker("lengthy")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    seen = set()
-    for each in items:
-        if (later := each.get_closest_marker("later_cases")) and each.function in seen:
-            for name in later.args:
-                each.add_marker(name)
-        seen.add(each.function)
+    _mark_later_cases(items)
     if (notes := config.getoption("--passed-tests")) and notes.exists():
         passed = set(notes.read_text().splitlines())
         items[:] = [each for each in items if _name_in_notes(each) not in passed]

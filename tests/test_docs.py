@@ -34,8 +34,13 @@ def public_names(module=kerasx):
             yield f"{module.__name__}.{name}", value
 
 
-@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-@pytest.mark.later_cases("slow", *["exhaustive"] * (BACKEND == "jax"))
+def marked(page):
+    """CI runs each page on the default backend, and the README's code on all."""
+    others = [pytest.mark.slow, *[pytest.mark.lengthy] * (BACKEND != "tensorflow")]
+    return pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else others)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if code_in(page)])
 def test_page(page):
     if page.name == "tape-steps.md" and BACKEND != "tensorflow":
         pytest.skip("A tape exists only on TensorFlow.")
@@ -60,6 +65,7 @@ def test_every_public_name_is_in_the_reference():
     assert listed == set(dict(public_names())) - {"kerasx.callbacks.TensorBoardFix"}
 
 
+@pytest.mark.lengthy  # `test_without_tensorflow.py` runs them on the other backends.
 def test_every_public_name_has_an_example_that_runs():
     """They share a compiled `model`, its `build(hp)`, data `x` and `y`, and two epochs in "run"."""
     x = np.random.default_rng(0).normal(size=(128, 4)).astype("float32")

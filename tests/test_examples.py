@@ -60,6 +60,7 @@ def files(pattern):
     return sorted(path.name for path in Path("my {runs}").glob(pattern))
 
 
+@pytest.mark.lengthy  # CI runs `make demo`.
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_the_demo_ends_with_the_bits_of_stock_keras():

@@ -30,7 +30,7 @@ def scribbles(pieces, count):
 
 
 @pytest.mark.filterwarnings("ignore::kerasx.KerasxWarning")
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_damaged_files():
     train(linear(), "run/m.keras", saving={"monitor": "loss"}, epochs=2)
     sound, rng = checkpoints.list_checkpoints("run"), random.Random(0)
@@ -47,7 +47,7 @@ def test_damaged_files():
 
 
 @pytest.mark.parametrize("digit", "0357")
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_an_altered_digit_of_the_version_is_damage(digit):
     train(whole := linear(), "whole")
     train(linear(), epochs=2)
@@ -59,7 +59,7 @@ def test_an_altered_digit_of_the_version_is_damage(digit):
     assert outcome(resumed) == outcome(whole)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_strange_names_beside_the_states():
     train(linear(), epochs=2)
     pieces = ["epoch-", "-step-", "phase-", "0", "1", "-", "²", "٣", ".state", "9" * 30, "\n", " "]
@@ -71,7 +71,7 @@ def test_strange_names_beside_the_states():
         assert train(linear()).epoch == [0, 1, 2]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_a_filepath_is_refused_or_finds_its_own_files():
     pieces = [*"{}{}/.:![]*a0 é\0", "{epoch}", "{epoch:02d}", "{a/b:.2f}", "{loss:z}", "x" * 300]
     found = 0
@@ -92,7 +92,7 @@ def test_a_filepath_is_refused_or_finds_its_own_files():
     assert found > 200
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_a_pattern_is_refused_or_freezes_something():
     model = linear()
     pieces = [*"()[]{}*+?|\\^$.,/ é", "dense", "(?P<", "(?i)", "\\1", "{99999999999}"]

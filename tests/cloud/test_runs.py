@@ -265,7 +265,9 @@ def test_a_local_and_a_remote_checkpoint_do_not_share_a_fit():
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
-@pytest.mark.parametrize("kind", ["RandomSearch", "Hyperband"])
+@pytest.mark.parametrize(
+    "kind", ["RandomSearch", pytest.param("Hyperband", marks=pytest.mark.lengthy)]
+)
 @same_on_every_backend
 def test_a_search_goes_on_on_a_new_machine(place, kind):
     def interrupt():

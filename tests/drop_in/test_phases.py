@@ -61,7 +61,7 @@ def transfer_learning(kind, counts_on, is_one_callback):
         ("arrays", True, True),
         ("tf.data", False, False),
         pytest.param("PyDataset", True, False, marks=pytest.mark.slow),
-        pytest.param("arrays", False, True, marks=pytest.mark.slow),
+        pytest.param("arrays", False, True, marks=[pytest.mark.slow, pytest.mark.lengthy]),
     ],
 )
 def test_the_head_and_then_everything(kind, counts_on, is_one_callback):
@@ -104,7 +104,7 @@ def test_folds_on_one_file():
     assert last == expected[0][2], "a script may leave out the folds that it has scored"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_new_models_on_the_same_data_are_each_trained():
     def ensemble(setup):
         results, save = [], setup.checkpoint("{epoch}.keras")
@@ -117,7 +117,7 @@ def test_new_models_on_the_same_data_are_each_trained():
     assert_drop_in(ensemble, 14, 9)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_a_sweep_whose_models_differ_only_in_settings_and_of_which_one_fails():
     def sweep(setup):
         results = []
@@ -132,7 +132,7 @@ def test_a_sweep_whose_models_differ_only_in_settings_and_of_which_one_fails():
     assert run(sweep, "ours")[0] == run(sweep, "stock", keras.callbacks.ModelCheckpoint)[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_a_fit_that_the_run_is_past_returns_its_own_history():
     def script(setup):
         model, done = linear(), 0
@@ -174,7 +174,7 @@ def test_later_fits_of_one_model_get_the_data_as_in_keras():
     assert_drop_in(script, 8, 11)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_more_epochs_for_a_phase_that_is_over_train_it_on_and_the_later_ones_again():
     def script(epochs):
         def fits(setup):
@@ -197,7 +197,7 @@ def test_more_epochs_for_a_phase_that_is_over_train_it_on_and_the_later_ones_aga
     )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_a_cell_that_was_interrupted_in_its_second_phase_is_run_again():
     script = transfer_learning("arrays", True, False)
     expected, _ = run(script, "stock", keras.callbacks.ModelCheckpoint)
@@ -208,7 +208,7 @@ def test_a_cell_that_was_interrupted_in_its_second_phase_is_run_again():
     assert len(batches) == 25, "as in Keras, both of its fits are trained again"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_tensorboard_counts_on_through_the_phases():
     def script(setup):
         model = linear()
@@ -228,6 +228,6 @@ def test_tensorboard_counts_on_through_the_phases():
     assert run(script, "parts")[0] == run(script, "whole")[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_a_log_that_was_resumed_has_its_header_in_the_next_phase():
     assert_drop_in(transfer_learning("arrays", False, False), 8)

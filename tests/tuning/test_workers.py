@@ -144,6 +144,7 @@ def test_a_notebook_shows_one_line(kernel):  # noqa: F811
     assert kernel.run("print(found == scores('one', 1))").endswith("True\n")
 
 
+@pytest.mark.lengthy
 @same_on_every_backend
 def test_hyperband_and_folds_in_a_bucket(minio, bucket):
     given = {"storage_options": minio.options, "carry_state": True, "max_epochs": 2, "factor": 2}
