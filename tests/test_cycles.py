@@ -100,6 +100,7 @@ def test_nothing_is_traced_again():
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     ("make_data", "steps_per_execution", "arguments", "crashes"),
     [

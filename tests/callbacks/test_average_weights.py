@@ -71,6 +71,7 @@ def test_it_ends_with_the_mean_and_its_statistics(make, fed, data, rows):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("stop", [7, 15])
 def test_it_resumes_in_mixed_precision_also_after_the_last_save(mixed_float16, stop):
     def script(folder, *others):

@@ -57,6 +57,7 @@ class Warmup(keras.callbacks.Callback):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     ("tracked", "steps_per_execution", "steps_per_epoch", "crashes"),
     [

@@ -144,6 +144,7 @@ def test_a_new_object_jumps_to_the_batches_that_another_came_to(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     ("kind", "steps_per_execution", "steps_per_epoch"),
     [
@@ -331,6 +332,7 @@ def signal_the_group(folder, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("kind", ["PyDataset", "DataLoader"])
 def test_workers_outlast_a_signal_to_the_whole_group(kind, tmp_path):
     if kind == "DataLoader":

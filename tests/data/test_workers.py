@@ -189,6 +189,7 @@ def exit_while_threads_read():
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @KINDS
 def test_workers_end_with_their_pass(kind):
     assert in_process(count_workers_in_fit, kind) == 0

@@ -176,6 +176,7 @@ def script_of(arguments, **compiling):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     "kind",
     [
@@ -193,6 +194,7 @@ def test_a_resumed_run_is_stock_keras_never_stopped(kind, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("kind", ["arrays", "tf.data filtered", "PyDataset", "generator"])
 def test_steps_per_execution(kind, capsys):
     assert_drop_in(script_of(CASES[kind], steps_per_execution=2), 5, 3)

@@ -202,6 +202,7 @@ def test_a_restart_reads_only_a_few_of_the_trained_batches(kind, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("kind", ["PyDataset", "tf.data without an end"])
 def test_steps_per_execution(kind):
     assert assert_jumps(script_of(CASES[kind], 2), 2) < 60
@@ -436,6 +437,7 @@ def test_tf_random_in_a_graph_is_named_and_does_not_repeat(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("seed", {"torch": range(6), "jax": [6, 7], "tensorflow": [8, 9]}[BACKEND])
 def test_a_generated_pipeline_ends_with_stock_keras_s_bits(seed, tmp_path):
     pipelines.check(seed, tmp_path)

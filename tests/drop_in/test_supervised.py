@@ -447,6 +447,7 @@ def leaves(seen):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     "case",
     [pytest.param(case, id=name) for name, case in USUAL.items()]

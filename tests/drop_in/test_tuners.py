@@ -224,6 +224,7 @@ OWN_FITS = {
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     "case", table(OWN_FITS, ["folds on new models", "a loop with a CallbackList"])
 )

@@ -138,6 +138,7 @@ def split():
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     ("optimizer", "wrap"), [(scaled, lambda m: m), (split, lambda m: m), (scaled, Supervised)]
 )
@@ -206,6 +207,7 @@ def test_a_schedule_names_all_that_is_frozen_in_each_stage(batch_norm):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("wrap", [lambda m: m, Supervised], ids=["plain", "Supervised"])
 def test_a_schedule_resumes_in_any_stage(wrap):
     def fit(filepath, seed, *crash):

@@ -56,6 +56,7 @@ def assert_close(ours, stock):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
 def test_three_epochs_equal_stock_fit(policy):
     def arguments():
@@ -85,6 +86,7 @@ def everything():
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     ("optimizer", "options"),
     [

@@ -46,6 +46,7 @@ def unbuilt():
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.filterwarnings("ignore:The loss did not fall")
 @pytest.mark.parametrize(
     ("make", "is_trained"),

@@ -138,6 +138,7 @@ def test_a_model_that_is_not_compiled_has_its_layers_checked():
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize("make", [regressor, two_updates])
 def test_it_changes_nothing(make):
     results = []

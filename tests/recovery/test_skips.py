@@ -37,6 +37,7 @@ MODELS = {
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     "kind", [pytest.param(n, marks=[pytest.mark.slow] * (n != "XLA")) for n in MODELS]
 )

@@ -45,6 +45,7 @@ def loop(setup, turns=10, kind="arrays", slower_at=7):
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.parametrize(
     "kind",
     ["arrays", *(pytest.param(n, marks=pytest.mark.slow) for n in ("tf.data", "own labels"))],

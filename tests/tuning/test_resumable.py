@@ -173,6 +173,7 @@ def test_a_promoted_trial_that_carries_the_state_equals_one_long_run():
 
 
 @pytest.mark.slow
+@pytest.mark.later_cases()
 @pytest.mark.filterwarnings("ignore:`shuffle=True`")
 @pytest.mark.parametrize("kind", ["tf.data", "PyDataset"])
 def test_trials_that_share_a_dataset_which_reshuffles_itself(kind, capsys):
