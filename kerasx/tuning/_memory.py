@@ -3,8 +3,12 @@
 import contextlib
 import gc
 import importlib
+import itertools
 import sys
 from collections.abc import Iterator
+
+# The small programs that all trials share are dropped too, so it is done for every tenth only.
+_turns_to_drop = itertools.cycle([False] * 9 + [True])
 
 
 @contextlib.contextmanager
@@ -25,5 +29,5 @@ def quick_collections() -> Iterator[None]:
 
 def drop_compiled_code() -> None:
     """Keras's `clear_session` leaves what the backend has compiled for a trial's model."""
-    if jax := sys.modules.get("jax"):
+    if (jax := sys.modules.get("jax")) and next(_turns_to_drop):
         jax.clear_caches()

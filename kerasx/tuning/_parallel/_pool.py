@@ -26,7 +26,7 @@ from kerasx.tuning._project import OUTPUT
 _DEATHS = 3
 # A worker is replaced once it has grown by this factor, if it has worked for so many times as long
 # as it took to start.
-_GROWTH, _STARTS = 1.15, 20
+_GROWTH, _STARTS = 1.15, 5
 
 
 @dataclasses.dataclass
