@@ -19,6 +19,7 @@ from kerasx._model import _generators, _optimizers, _processes
 from kerasx._position._data_resumer import DataResumer
 from kerasx._resume import _folders, _lines, _settings, _start, _takeover
 from kerasx._resume._destination import Destination
+from kerasx._resume._edited_flags import EditedFlags
 from kerasx._resume._plan import STEPS, Action
 from kerasx._resume._snapshot import TF_RANDOM, Snapshot
 from kerasx._state import _model_state, _sharded, _workers
@@ -41,6 +42,7 @@ class Resumer(Hooks):
         """Makes every check that can end the `fit`, and only then claims the folders."""
         self._fit, self._destinations, self._snapshot = fit, destinations, snapshot
         self._has_returned = self._reenters = self._has_new_rates = False
+        self._edited_flags: EditedFlags | None = None
         self._lifted: tuple[Any, dict[str, Any]] | None = None
         self._data = DataResumer(fit, snapshot.read_log, snapshot.ignored)
         self._logs = [n for n in snapshot.tracked.adapters.values() if isinstance(n, CSVRows)]
@@ -141,6 +143,8 @@ class Resumer(Hooks):
                 each.forget_best(fit.clock)
         self._has_new_rates = self._are_rates_edited(saved)
         snapshot.first_rates = snapshot.first_rates if self._has_new_rates else saved.first_rates
+        if plan.differences and plan.action is Action.GO_ON and not fit.changes_frozen_set:
+            self._edited_flags = EditedFlags(fit.model, plan.differences)
         self._restore_model_and_callbacks(saved)
         if plan.action is Action.GO_ON and saved.stop and self._would_stop_again(saved):
             plan = self._plan = dataclasses.replace(plan, action=Action.PASS)
@@ -189,9 +193,11 @@ class Resumer(Hooks):
 
     def _restore_model_and_callbacks(self, saved: Manifest, skip: tuple[type, ...] = ()) -> None:
         model, plan = self._fit.model, self._plan
-        may_be_edited = bool(plan.differences) or not (plan.phase and plan.phase.fit)
-        warns = may_be_edited and not self._fit.changes_frozen_set
+        # Without saved settings, an edit looks the same as what a callback has frozen.
+        warns = not ((plan.phase and plan.phase.fit) or self._fit.changes_frozen_set)
         _model_state.restore(model, saved.model, self._arrays, True, warns)
+        if self._edited_flags:
+            self._edited_flags.put_back()
         self._snapshot.layer_numbers.load_state_dict(_codec.decode(saved.layer_numbers) or {})
         for name, rate in _optimizers.learning_rates(model).items() if self._has_new_rates else ():
             rate.assign(self._of_model.rates[name])

@@ -127,7 +127,7 @@ def describe_model(model: keras.Model) -> Description:
     describer = Describer(found := Description(), _optimizers.learning_rates(model).values())
     settings, layers = found.settings, _places.layer_places(model)
     for place, layer in layers.items():
-        describer.add_object(settings, name := _readable(place), layer)
+        describer.add_object(settings, name := readable(place), layer)
         settings[f"{name}.dtype"] = layer.dtype_policy.name
         if _keras.is_graph(layer):
             settings[f"the wiring of {name}"] = _wiring(layer, layers)
@@ -137,18 +137,18 @@ def describe_model(model: keras.Model) -> Description:
             if not label.startswith(("loss[", "compile_loss")):  # Those come with `loss` below.
                 describer.add(settings, label, loss)
     for place, words in _model_state.vocabularies(layers).items():
-        settings[f"the vocabulary of {_readable(place)}"] = checksum(sorted(words["vocabulary"]))
+        settings[f"the vocabulary of {readable(place)}"] = checksum(sorted(words["vocabulary"]))
     weights, optimizers = set(map(id, model.weights)), leaves(getattr(model, "optimizer", None))
     for place, variable in _places.variable_places(layers).items():
         if id(variable) in weights:
             factor = f", rate x{n:g}" if (n := _keras.rate_factor(variable)) != 1 else ""
             frozen = ", frozen" * (not variable.trainable)
             decay = ", no decay" * any(_keras.is_spared_decay(n, variable) for n in optimizers)
-            settings[f"{_readable(place)} weights"] = (
+            settings[f"{readable(place)} weights"] = (
                 f"{tuple(variable.shape)}{frozen}{factor}{decay}"
             )
     for place, optimizer in _places.optimizer_places(layers).items():
-        describer.add(settings, _readable(place), optimizer)
+        describer.add(settings, readable(place), optimizer)
     found.rates = _optimizers.rate_values(model)
     compiled = _keras.compile_arguments(model)
     describer.add(settings, "loss", getattr(model, "loss", None))
@@ -158,7 +158,7 @@ def describe_model(model: keras.Model) -> Description:
     return found
 
 
-def _readable(place: str) -> str:
+def readable(place: str) -> str:
     return re.sub(r"(?<![^/])([A-Z]\w*)(?=/|$)", r"\1#1", place) or "model"
 
 

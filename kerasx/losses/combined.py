@@ -15,7 +15,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _keras
 from kerasx._fit._callback import FitCallback
-from kerasx._messages import check_choice, warn
+from kerasx._messages import check_choice
 from kerasx.losses import _balancing, _terms
 from kerasx.losses._live import Live
 
@@ -179,12 +179,9 @@ class Combined(keras.Loss):
         return {"weights": self._numbers(), "first": self._first, "step": int(self._step.value)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if repr(sorted(state["first"].items())) != repr(sorted(self._first.items())):
-            warn(
-                f"The script's loss weights are {self._first}, but the run began with "
-                f"{state['first']}, and its own win. `set_weights` in a callback can change them."
-            )
-        saved = {n: w for n, w in state["weights"].items() if n in self._schedules or w == w}
+        # A weight that the script has edited stays the script's. NaN is equal only as text.
+        unedited = (n for n, w in state["first"].items() if str(w) == str(self._first.get(n)))
+        saved = {name: state["weights"][name] for name in unedited}
         merged = [saved.get(name, weight) for name, weight in self._numbers().items()]
         self._fixed.write(np.array(merged, "float32"))
         self._step.write(np.array(state["step"], "int32"))

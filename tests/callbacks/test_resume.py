@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 
-from kerasx import KerasxWarning, checkpoints
+from kerasx import KerasxWarning, checkpoints, freeze, unfreeze
 from kerasx.callbacks import ModelCheckpoint
 from tests import children
 from tests.support import (
@@ -283,22 +283,30 @@ def test_a_model_that_does_not_fit_changes_nothing():
 
 
 @pytest.mark.slow
-def test_the_saved_frozen_set_wins_and_slots_stay_with_their_variables():
+@pytest.mark.later_cases("exhaustive")
+@pytest.mark.parametrize("inputs", [[keras.Input((4,))], []], ids=["built", "unbuilt"])
+def test_an_edited_frozen_set_applies_and_slots_stay_with_their_variables(inputs):
     def make_model(frozen):
         keras.utils.set_random_seed(0)
-        layers = [keras.layers.Dense(4), keras.layers.Dense(4), keras.layers.Dense(1)]
+        layers = [keras.layers.Dense(4, name=name) for name in "abc"]
         layers[frozen].trainable = False
-        model = keras.Sequential([keras.Input((4,)), *layers])
+        model = keras.Sequential([*inputs, *layers, keras.layers.Dense(1)])
         model.compile("adam", "mse")
         return model
 
-    train(whole := make_model(0), "whole")
-    train(make_model(0), epochs=1)
-    restart()
-    resumed = make_model(1)
-    with pytest.warns(KerasxWarning, match="frozen set differs"):
-        train(resumed, saving={"resume": "always"})
-    assert outcome(resumed) == outcome(whole)
+    def script(model, filepath, *others):
+        # The callback's own change is no edit, and must outlast the restarts.
+        others = [At(lambda: freeze(model, "c"), batch=1), *others]
+        train(model, filepath, after=others, saving={"resume": "always", "save_freq": 1})
+        return outcome(model)
+
+    whole = make_model(0)
+    swap = At(lambda: [freeze(whole, "b"), unfreeze(whole, "a")], batch=3)
+    expected = script(whole, "whole", swap)
+    for frozen, batch in [(0, 3), (1, 4)]:
+        with pytest.raises(Crash):
+            script(make_model(frozen), "run", At(batch=batch))
+    assert script(make_model(1), "run") == expected
 
 
 def test_an_edited_learning_rate_is_named(capsys):

@@ -1,9 +1,10 @@
+import shutil
+
 import keras
 import numpy as np
 import pytest
 from keras import ops
 
-from kerasx import KerasxWarning
 from kerasx.losses import Combined
 from tests.support import At, Crash, X, Y, bits, linear, outcome, train
 
@@ -101,10 +102,13 @@ def test_a_schedule_follows_the_clock_across_fits_and_needs_the_callback():
     assert losses == pytest.approx([4 + 0.2 * step for step in range(9)], rel=1e-5)
 
 
-def test_a_checkpoint_keeps_the_weights():
+def test_a_checkpoint_keeps_the_weights_but_for_an_edited_one():
+    made = []
+
     def fit(filepath, *crash, first=1.0):
         combined, model = Combined(["mse", "mae"], [first, RAMP]), linear()
         model.compile("sgd", combined)
+        made.append(combined)
         change = At(lambda: combined.set_weights({"mse": 0.1}), epoch=1)
         after = [combined.callback(), change, *crash]
         train(model, filepath, after=after, saving={"save_freq": 1, "resume": "always"})
@@ -112,9 +116,10 @@ def test_a_checkpoint_keeps_the_weights():
 
     with pytest.raises(Crash):
         fit("run", At(batch=7))
-    with pytest.warns(KerasxWarning, match="its own win"):
-        resumed = fit("run", first=5.0)
-    assert resumed == fit("whole")
+    shutil.copytree("run", "edited")
+    assert fit("run") == fit("whole")
+    changing = At(lambda: made[-1].set_weights({"mse": 5}), batch=7)
+    assert fit("edited", first=5.0) == fit("changed", changing)
 
 
 def test_serialization():

@@ -212,7 +212,6 @@ if __name__ == "__main__":
     library, replicas, *policies = sys.argv[1:]
     [cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # It is slow.
     if replicas == "2":
         tf.distribute.experimental_set_strategy(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
     base = keras.Model if library == "tensorflow-2" else __import__("kerasx").models.TF2Model

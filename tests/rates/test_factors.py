@@ -186,14 +186,9 @@ def test_stages_with_factors_resume_in_mixed_precision(mixed_float16, wrap):
     assert script("parts") == script("whole")
 
 
-def test_the_saved_factors_win_with_a_warning():
+def test_edited_factors_apply_when_a_run_goes_on():
     scale_rates(model := network(optimizers.Lion(0.01), **EAGERLY), {"stem": 0.5})
     train(model, epochs=1)
-    restart()
-    with pytest.warns(KerasxWarning, match="factors on the learning rate differ.*stem/kernel"):
-        train(
-            model := network(optimizers.Lion(0.01), **EAGERLY),
-            epochs=2,
-            saving={"resume": "always"},
-        )
-    assert_close(updates_of(model), [0.005, 0.01, 0.01, 0.01])
+    scale_rates(model := network(optimizers.Lion(0.01), **EAGERLY), {"head": 0.25})
+    assert train(model, epochs=2, saving={"resume": "always"}).epoch == [0, 1]
+    assert_close(updates_of(model), [0.01, 0.01, 0.01, 0.0025])
