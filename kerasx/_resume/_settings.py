@@ -219,6 +219,8 @@ def _add_callback(describer: Describer, found: Description, name: str, callback:
     if getattr(callback, "is_budget", False):
         for limit in ("steps", "seconds"):
             describer.add(found.limits, f"{name}.{limit}", getattr(callback, limit, None))
+    elif hasattr(type(callback), "_kerasx_frozen_sets"):
+        found.settings |= {f"{name}.{n}": v for n, v in callback._kerasx_frozen_sets().items()}
     elif hasattr(type(callback), "_kerasx_settings"):
         for key, value in callback._kerasx_settings().items():
             group = found.chance if key == "best" else found.maybe_harmless

@@ -56,8 +56,12 @@ class AverageWeights(FitCallback):
         return {"count": self.count, "mean": self._mean.arrays, "start_epoch": self.start_epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        is_edited = state["start_epoch"] != self.start_epoch
+        if is_edited and self.start_epoch >= self._fit.clock.epoch:
+            self._mean = _averaging.Mean()
+            return
         self._mean = _averaging.Mean(state["count"], dict(state["mean"]))
-        if self.count and state["start_epoch"] != self.start_epoch:
+        if is_edited and self.count:
             warn(
                 f"The run has averaged since epoch {state['start_epoch']}, and goes on with that "
                 f"mean. Received: start_epoch={self.start_epoch}"

@@ -9,6 +9,7 @@ from kerasx import _keras
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._hooks import Logs
 from kerasx._messages import check_int, warn
+from kerasx._model import _places
 from kerasx.freezing import _changes, _patterns, _trainability
 from kerasx.freezing._patterns import Match, Patterns
 
@@ -67,6 +68,20 @@ class FreezeSchedule(FitCallback):
                 f"The run is in the stage of epoch {self._stage}, which froze {state['patterns']}. "
                 "The script's differs, and the saved set holds until the next stage."
             )
+
+    def _kerasx_frozen_sets(self) -> dict[str, Any]:
+        """A layer or a variable goes by its place, which is the same at each start."""
+        layers = _places.layer_places(self._fit.model)
+        places = {id(n): at for at, n in {**layers, **_places.variable_places(layers)}.items()}
+        named = {f"stages[{epoch}]": each for epoch, each in self.stages.items()}
+        texts = {
+            name: ", ".join(sorted(places.get(id(n), _patterns.text_of(n)) for n in patterns))
+            for name, patterns in {**named, "exclude": self.exclude}.items()
+        }
+        return {
+            **{n: text or "nothing" for n, text in texts.items()},
+            "batch_norm": self.batch_norm,
+        }
 
     def _kerasx_prepare(self) -> None:
         self._stage, self._fit.changes_frozen_set = -1, True

@@ -84,6 +84,18 @@ def test_it_resumes_in_mixed_precision_also_after_the_last_save(mixed_float16, s
     assert script("parts") == script("whole")
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_start_that_is_put_off_drops_the_mean_so_far():
+    def script(folder, start_epoch, *others):
+        train(model := linear(), folder, before=[AverageWeights(start_epoch)], after=others)
+        return outcome(model)
+
+    with pytest.raises(Crash):
+        script("parts", 0, At(epoch=1))
+    assert script("parts", 1) == script("whole", 1)
+
+
 def test_a_shared_layer_has_the_statistics_of_all_its_calls():
     norm, inputs = keras.layers.BatchNormalization(), [keras.Input((4,)), keras.Input((4,))]
     (model := keras.Model(inputs, norm(inputs[0]) - norm(inputs[1]))).compile("sgd", "mse")

@@ -221,6 +221,21 @@ def test_a_schedule_resumes_in_any_stage(wrap):
     assert fit("run", 2) == fit("whole", 0)
 
 
+@pytest.mark.later_cases("slow", "exhaustive")
+@pytest.mark.parametrize("names", [{0: "first", 2: None}, {0: "second", 1: None}])
+def test_an_edited_schedule_starts_a_new_run(names, capsys):
+    def fit(filepath, names, *crash):
+        model = layered("sgd")
+        stages = {n: model.get_layer(name) if name else [] for n, name in names.items()}
+        train(model, filepath, after=[FreezeSchedule(stages), *crash])
+        return outcome(model)
+
+    with pytest.raises(Crash):
+        fit("run", {0: "first", 1: None}, At(epoch=2))
+    assert fit("run", names) == fit("whole", names)
+    assert "new run, as the script has changed: FreezeSchedule.stages[" in capsys.readouterr().out
+
+
 def test_a_schedule_checks_every_stage_before_the_first_batch():
     model = layered("sgd")
     with pytest.raises(ValueError, match=r"'haed' in `stages\[5\]`.*head"):
