@@ -16,6 +16,11 @@ from kerasx._model._named_optimizers import members_of
 T = TypeVar("T")
 
 
+def readable(place: str) -> str:
+    """Returns a place as messages name it, such as `Dense#1/kernel`."""
+    return re.sub(r"(?<![^/])([A-Z]\w*)(?=/|$)", r"\1#1", place) or "model"
+
+
 def layer_places(root: keras.Layer) -> dict[str, keras.Layer]:
     """Each layer once, parents first. The root's place is empty."""
     places: dict[str, keras.Layer] = {}

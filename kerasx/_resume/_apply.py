@@ -143,8 +143,8 @@ class Resumer(Hooks):
                 each.forget_best(fit.clock)
         self._has_new_rates = self._are_rates_edited(saved)
         snapshot.first_rates = snapshot.first_rates if self._has_new_rates else saved.first_rates
-        if plan.differences and plan.action is Action.GO_ON and not fit.changes_frozen_set:
-            self._edited_flags = EditedFlags(fit.model, plan.differences)
+        if plan.differences:
+            self._edited_flags = EditedFlags(fit, plan.differences)
         self._restore_model_and_callbacks(saved)
         if plan.action is Action.GO_ON and saved.stop and self._would_stop_again(saved):
             plan = self._plan = dataclasses.replace(plan, action=Action.PASS)
@@ -196,13 +196,13 @@ class Resumer(Hooks):
         # Without saved settings, an edit looks the same as what a callback has frozen.
         warns = not ((plan.phase and plan.phase.fit) or self._fit.changes_frozen_set)
         _model_state.restore(model, saved.model, self._arrays, True, warns)
-        if self._edited_flags:
-            self._edited_flags.put_back()
         self._snapshot.layer_numbers.load_state_dict(_codec.decode(saved.layer_numbers) or {})
         for name, rate in _optimizers.learning_rates(model).items() if self._has_new_rates else ():
             rate.assign(self._of_model.rates[name])
         skip += (EarlyStopping, ReduceLROnPlateau) * self._has_other_scores
         self._snapshot.tracked.restore(saved.tracked, self._arrays, skip)
+        if self._edited_flags:
+            self._edited_flags.put_back()
         if self._lifted:
             vars(self._lifted[0]).update(self._lifted[1])
 

@@ -17,10 +17,21 @@ PASSING_OVER = (
 
 
 def listed(differences: Sequence[Difference]) -> str:
-    """A callback that was added or removed stands for its arguments and its code."""
+    """A callback that was added or removed stands for its arguments and its code.
+
+    A layer that was frozen or freed stands for its variables.
+    """
+    names = {each.name for each in differences}
+    differences = [n for n in differences if not _is_told_by_layer(n, names)]
     whole = {each.name for each in differences if CALLBACK in each}
     parts = (n for n in differences if CALLBACK in n or not whole & set(re.split(r"[ .]", n.name)))
     return some(list(map(_text, parts)), "; ")
+
+
+def _is_told_by_layer(difference: Difference, names: set[str]) -> bool:
+    name, old, new = difference
+    has_other_flag_only = str(old).replace(", frozen", "") == str(new).replace(", frozen", "")
+    return has_other_flag_only and f"{name.rpartition('/')[0]}.trainable" in names
 
 
 def _text(difference: Difference) -> str:

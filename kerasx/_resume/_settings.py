@@ -15,6 +15,7 @@ from kerasx import _keras
 from kerasx._fit._fit import Fit
 from kerasx._model import _generators, _optimizers, _places, _processes
 from kerasx._model._named_optimizers import leaves
+from kerasx._model._places import readable
 from kerasx._position import _rows
 from kerasx._position._sources import source_of
 from kerasx._resume._describing import Describer, is_from_keras
@@ -27,6 +28,7 @@ from kerasx.data._feed import Feed
 from kerasx.data._rows import RowFeed
 from kerasx.data._sources import is_tf_dataset
 
+FROZEN, FACTOR, STAGES = "frozen", "rate x", ".stages"
 _REPORTERS = (CSVLogger, ModelCheckpoint, RemoteMonitor, TensorBoard)
 _ARGUMENTS = ("class_weight", "validation_freq", "validation_steps", "validation_batch_size")
 _GROUPS = ("settings", "rates", "maybe_harmless", "numbers")
@@ -141,8 +143,8 @@ def describe_model(model: keras.Model) -> Description:
     weights, optimizers = set(map(id, model.weights)), leaves(getattr(model, "optimizer", None))
     for place, variable in _places.variable_places(layers).items():
         if id(variable) in weights:
-            factor = f", rate x{n:g}" if (n := _keras.rate_factor(variable)) != 1 else ""
-            frozen = ", frozen" * (not variable.trainable)
+            factor = f", {FACTOR}{n:g}" if (n := _keras.rate_factor(variable)) != 1 else ""
+            frozen = f", {FROZEN}" * (not variable.trainable)
             decay = ", no decay" * any(_keras.is_spared_decay(n, variable) for n in optimizers)
             settings[f"{readable(place)} weights"] = (
                 f"{tuple(variable.shape)}{frozen}{factor}{decay}"
@@ -156,10 +158,6 @@ def describe_model(model: keras.Model) -> Description:
     for name in ("metrics", "weighted_metrics", "steps_per_execution"):
         describer.add(found.maybe_harmless, name, compiled.get(name))
     return found
-
-
-def readable(place: str) -> str:
-    return re.sub(r"(?<![^/])([A-Z]\w*)(?=/|$)", r"\1#1", place) or "model"
 
 
 def _wiring(model: keras.Layer, layers: Mapping[str, keras.Layer]) -> str:
@@ -219,8 +217,8 @@ def _add_callback(describer: Describer, found: Description, name: str, callback:
     if getattr(callback, "is_budget", False):
         for limit in ("steps", "seconds"):
             describer.add(found.limits, f"{name}.{limit}", getattr(callback, limit, None))
-    elif hasattr(type(callback), "_kerasx_frozen_sets"):
-        found.settings |= {f"{name}.{n}": v for n, v in callback._kerasx_frozen_sets().items()}
+    elif hasattr(type(callback), "_kerasx_stages"):
+        found.settings[name + STAGES] = callback._kerasx_stages()
     elif hasattr(type(callback), "_kerasx_settings"):
         for key, value in callback._kerasx_settings().items():
             group = found.chance if key == "best" else found.maybe_harmless

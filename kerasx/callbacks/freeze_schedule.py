@@ -56,59 +56,53 @@ class FreezeSchedule(FitCallback):
         self._stage = -1  # This is the epoch at which the current stage began.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stage": self._stage, "patterns": self._texts(self._stage)}
+        return {"stage": self._stage}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stage = state["stage"]
-        # A layer's automatic name differs from one model to the next.
-        given = self.stages.get(self._stage, ())
-        has_objects = any(isinstance(each, keras.Layer | keras.Variable) for each in given)
-        if state["patterns"] != self._texts(self._stage) and not has_objects:
-            warn(
-                f"The run is in the stage of epoch {self._stage}, which froze {state['patterns']}. "
-                "The script's differs, and the saved set holds until the next stage."
-            )
-
-    def _kerasx_frozen_sets(self) -> dict[str, Any]:
-        """A layer or a variable goes by its place, which is the same at each start."""
-        layers = _places.layer_places(self._fit.model)
-        places = {id(n): at for at, n in {**layers, **_places.variable_places(layers)}.items()}
-        named = {f"stages[{epoch}]": each for epoch, each in self.stages.items()}
-        texts = {
-            name: ", ".join(sorted(places.get(id(n), _patterns.text_of(n)) for n in patterns))
-            for name, patterns in {**named, "exclude": self.exclude}.items()
-        }
-        return {
-            **{n: text or "nothing" for n, text in texts.items()},
-            "batch_norm": self.batch_norm,
-        }
 
     def _kerasx_prepare(self) -> None:
         self._stage, self._fit.changes_frozen_set = -1, True
         self._match(_patterns.layer_paths(self._fit.model))
 
-    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        # Several stages are due if `fit` starts late. All are applied, because together they decide
-        # which batch normalization is frozen.
-        due = [start for start in self.stages if self._stage < start <= epoch]
-        if not due:
-            return
+    def _kerasx_stages(self) -> str:
+        """Describes the stages by what they match, as automatic names differ between starts."""
         model = self._fit.model
+        frozen, excluded = self._match(_patterns.layer_paths(model))
+        parts = [f"{epoch}: {_outline(model, each)}" for epoch, each in frozen.items()]
+        parts += [f"exclude: {_outline(model, excluded)}"] * bool(self.exclude)
+        return "{" + ", ".join(parts + ["batch_norm"] * bool(self.batch_norm)) + "}"
+
+    def _kerasx_repeat_stages(self) -> None:
+        clock, self._stage = self._fit.clock, -1
+        self._enter_stages(clock.epoch if clock.batch else clock.epoch - 1)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        if not any(self._stage < start <= epoch for start in self.stages):
+            return
+        before = _changes.flags(self._fit.model)
+        named = self._enter_stages(epoch)
+        if self.verbose:
+            self._announce(epoch)
+        if self._stage == epoch > 0 and _changes.flags(self._fit.model) == before:
+            self._warn_of_unnamed(_patterns.layer_paths(self._fit.model), named.layer_ids())
+
+    def _enter_stages(self, epoch: int) -> Match:
+        """Applies the stages that are due by `epoch`. Returns all that the schedule decides."""
+        model, kept = self._fit.model, Match()
         # The patterns are matched again, because building may have added layers.
-        layers, before = _patterns.layer_paths(model), _changes.flags(model)
-        frozen, excluded = self._match(layers)
+        frozen, excluded = self._match(layers := _patterns.layer_paths(model))
         named = Match.union(frozen.values())
         with _changes.followed(model):
-            for start in due:
+            # Several stages are due if `fit` starts late. All are applied, because together they
+            # decide which batch normalization is frozen.
+            for start in [each for each in self.stages if self._stage < each <= epoch]:
                 kept = Match() if self.batch_norm else _trainability.frozen_batch_norms(layers)
                 spared = Match.union([frozen[start], kept, excluded])
                 _trainability.set_trainable(model, named, spared, True)
                 _trainability.set_trainable(model, frozen[start], excluded, False)
-        self._stage = due[-1]
-        if self.verbose:
-            self._announce(epoch)
-        if self._stage == epoch > 0 and _changes.flags(model) == before:
-            self._warn_of_unnamed(layers, Match.union([named, kept, excluded]).layer_ids())
+                self._stage = start
+        return Match.union([named, kept, excluded])
 
     def _match(self, layers: _patterns.Layers) -> tuple[dict[int, Match], Match]:
         """What each stage freezes, by its epoch, and what is excluded."""
@@ -120,7 +114,8 @@ class FreezeSchedule(FitCallback):
         return frozen, match("exclude", self.exclude)
 
     def _announce(self, epoch: int) -> None:
-        model, texts = self._fit.model, [f"'{each}'" for each in self._texts(self._stage) or ()]
+        model = self._fit.model
+        texts = [f"'{_patterns.text_of(each)}'" for each in self.stages[self._stage]]
         what = f"{', '.join(texts) or 'no pattern'} {'are' if len(texts) > 1 else 'is'} frozen"
         trained, total = map(_trainability.size_of, (model.trainable_weights, model.weights))
         counts = f" {trained:,} of {total:,} parameters train." if total else ""
@@ -134,6 +129,12 @@ class FreezeSchedule(FitCallback):
                 "stay frozen, as no stage names them. To free them, name them in an earlier one."
             )
 
-    def _texts(self, stage: int) -> list[str] | None:
-        patterns = self.stages.get(stage)
-        return None if patterns is None else list(map(_patterns.text_of, patterns))
+
+def _outline(model: keras.Model, match: Match) -> str:
+    """Returns the places of the outermost layers and variables that are matched."""
+    layers = _places.layer_places(model)
+    ids = set(map(id, [*match.layers.values(), *match.variables.values()]))
+    every = {**layers, **_places.variable_places(layers)}
+    places = {place for place, each in every.items() if id(each) in ids}
+    outer = (n for n in every if n in places and not (n and n.rpartition("/")[0] in places))
+    return f"[{', '.join(map(_places.readable, outer))}]"

@@ -233,7 +233,48 @@ def test_an_edited_schedule_starts_a_new_run(names, capsys):
     with pytest.raises(Crash):
         fit("run", {0: "first", 1: None}, At(epoch=2))
     assert fit("run", names) == fit("whole", names)
-    assert "new run, as the script has changed: FreezeSchedule.stages[" in capsys.readouterr().out
+    assert "new run, as the script has changed: FreezeSchedule.stages: " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.later_cases("exhaustive")
+@pytest.mark.parametrize(
+    ("stages", "frozen"), [({0: "first"}, "first"), ({0: "second", 9: "first"}, "second"), ({}, "")]
+)
+def test_edits_beside_and_of_a_schedule_apply_when_the_run_goes_on(stages, frozen):
+    def fit(stages, batch, is_edited):
+        model = layered("sgd")
+        if is_edited:
+            kerasx.scale_rates(model, {"first": 0.5, "head": 0})
+        schedule = [FreezeSchedule(stages)] if stages else []
+        saving = {"save_freq": 1, "resume": "always"}
+        with pytest.raises(Crash):
+            train(model, after=[*schedule, At(batch=batch)], saving=saving)
+        return {name: weights_of(model, name)[0].tobytes() for name in ("first", "second", "head")}
+
+    before = fit({0: "first"}, 2, is_edited=False)
+    for batch in (1, 5):
+        after = fit(stages, batch, is_edited=True)
+        assert {name for name in after if after[name] == before[name]} == {frozen, "head"} - {""}
+        before = after
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_an_edit_above_a_finished_fit_reaches_the_one_that_goes_on():
+    def script(batch, trains):
+        model = layered("sgd")
+        model.get_layer("norm").trainable = trains
+        model.compile("sgd", "mse")
+        saving = {"save_freq": 1, "resume": "always"}
+        train(model, epochs=1, saving=saving)
+        with pytest.raises(Crash):
+            train(model, after=[At(batch=batch)], saving=saving)
+        return weights_of(model, "norm")
+
+    before = script(2, trains=True)
+    for _ in range(2):
+        np.testing.assert_equal(script(1, trains=False), before)
 
 
 def test_a_schedule_checks_every_stage_before_the_first_batch():
