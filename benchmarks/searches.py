@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -40,11 +41,13 @@ def started(folder: str, *arguments: object) -> subprocess.Popen:
     return subprocess.Popen([sys.executable, "script.py", *map(str, arguments)], cwd=folder)
 
 
-def seconds_of(library: str, workers: int, backend: str) -> float:
+def seconds_of(library: str, workers: int, backend: str) -> tuple[float, float]:
+    """The script's time, and how many cores it has kept busy."""
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
+        start = os.times()
         assert started(folder, library, workers, 40, ROWS[backend], 4).wait() == 0
-        return time.perf_counter() - start
+        _, _, user, system, elapsed = (b - a for a, b in zip(start, os.times(), strict=True))
+        return elapsed, (user + system) / elapsed
 
 
 def memory_of(script: subprocess.Popen) -> int:
@@ -75,10 +78,11 @@ def main(parts: list[str]) -> None:
 
     backend = keras.backend.backend()
     if "time" in parts:
-        stock = seconds_of("stock", 1, backend)
+        stock, cores = seconds_of("stock", 1, backend)
+        print(f"[{backend}] keras-tuner: {stock:.0f} s on {cores:.2f} cores")
         for workers in (1, 2):
-            ratio = seconds_of("kerasx", workers, backend) / stock
-            print(f"[{backend}] workers={workers}, to keras-tuner's {stock:.0f} s: {ratio:.2f}x")
+            elapsed, cores = seconds_of("kerasx", workers, backend)
+            print(f"[{backend}] workers={workers}: {elapsed / stock:.2f}x on {cores:.2f} cores")
     if "memory" in parts:
         for library, workers in [("kerasx", 1), ("kerasx", 2), ("stock", 1)]:
             early, peak = peaks_of(library, workers)
