@@ -4,7 +4,6 @@ import contextlib
 import io
 import statistics
 import tempfile
-import warnings
 from pathlib import Path
 
 import keras
@@ -13,6 +12,7 @@ from checkpoint import Stalls
 from measure import report, seconds
 
 import kerasx
+from kerasx._resume._fits_so_far import by_folder
 from kerasx.callbacks import ModelCheckpoint
 
 
@@ -46,7 +46,7 @@ def job(epochs: int = 12, variables: int = 1, rows: int = 2, files: bool = False
             return seconds(lambda: model.fit(x, x, rows, epochs, 0, callbacks))
 
         fit(stalls := Stalls())
-        kerasx.checkpoints._phases._visits.clear()  # The next `fit` is as a new process's.
+        by_folder.clear()  # The next `fit` is as a new process's.
         state = kerasx.checkpoints.latest(filepath).path
         new = [path for path in state.rglob("*") if path.is_file() and path.stat().st_nlink == 1]
         return {
@@ -62,7 +62,6 @@ def job(epochs: int = 12, variables: int = 1, rows: int = 2, files: bool = False
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "This run has completed")
     for name, size, others in [
         ("epochs", 10_000, {}),
         ("epochs", 10_000, {"files": True}),
