@@ -276,10 +276,11 @@ class EpochLoop:
     def release(self) -> None:
         """Drops the open iterators.
 
-        If one is left to the garbage collector, TensorFlow prints an error, and a `DataLoader`
-        waits for seconds for workers that it can no longer reach.
+        If one is left to the garbage collector, TensorFlow prints an error or hangs at the exit,
+        and a `DataLoader` waits for seconds for workers that it can no longer reach.
         """
-        if self._backend == "tensorflow" or hasattr(self.adapter, "_dataloader"):
+        is_tf_data = self._backend == "tensorflow" or hasattr(self.source, "element_spec")
+        if is_tf_data or hasattr(self.adapter, "_dataloader"):
             self.iterator._current_iterator = self.iterator._epoch_iterator = None
 
     def reset(self) -> None:

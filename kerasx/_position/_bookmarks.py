@@ -42,6 +42,12 @@ class Bookmarks:
         self.undo = source.follow(loop, self._read)
         self.seconds_read: float | None = 0.0 if self.undo and not source.is_threaded else None
 
+    def close(self) -> None:
+        """A `tf.data` iterator that still runs Python code would hang the interpreter's exit."""
+        self._iterator = self._opened = None
+        if self.undo:
+            self.undo()
+
     def begin_pass(self) -> None:
         self._ahead, self._iterator = {}, None
 

@@ -90,7 +90,7 @@ class ReadLog:
         self._has_validation = self._has_told = False
         if self._follow(TRAINING, loop := fit.running.training) and not loop.is_arrays:
             self.bookmarks = Bookmarks(self.sources[TRAINING], loop)
-            fit.on_close(self.bookmarks.undo or (lambda: None))
+            fit.on_close(self.bookmarks.close)
         self._restart_point = self._reading_time()
 
     def make_validation(self) -> None:

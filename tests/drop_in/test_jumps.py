@@ -1,9 +1,11 @@
 """Each kind of data goes on from a bookmark, with stock Keras's bits and few batches read again."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
 import random
+import types
 from pathlib import Path
 
 import keras
@@ -15,7 +17,7 @@ from kerasx._position import _budget, _read_log
 from kerasx.callbacks import ModelCheckpoint
 from tests.drop_in import pipelines
 from tests.drop_in.scripts import assert_drop_in, result_of, run
-from tests.support import BACKEND, Crash, linear, only_on, restart, same_on_every_backend
+from tests.support import BACKEND, At, Crash, linear, only_on, restart, same_on_every_backend
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`shuffle=True`", "ignore:Your input ran out", "ignore:'set_vital'"
@@ -441,3 +443,31 @@ def test_tf_random_in_a_graph_is_named_and_does_not_repeat(capsys):
 @pytest.mark.parametrize("seed", {"torch": range(6), "jax": [6, 7], "tensorflow": [8, 9]}[BACKEND])
 def test_a_generated_pipeline_ends_with_stock_keras_s_bits(seed, tmp_path):
     pipelines.check(seed, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crashes", [False, True])
+def test_no_iterator_is_left_to_run_python_code_at_the_exit(crashes, request):
+    import tensorflow as tf
+
+    def iterators():
+        return {id(each) for each in gc.get_objects() if issubclass(type(each), tf.data.Iterator)}
+
+    data = tf.data.Dataset.from_tensor_slices((ROWS, ROWS[:, 0])).batch(2).prefetch(2)
+    callbacks, before = [ModelCheckpoint("run", save_freq=2), At(batch=3 * crashes)], iterators()
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with contextlib.suppress(Crash):
+        linear().fit(data, steps_per_epoch=4, callbacks=callbacks, verbose=0)
+    assert iterators() <= before
+
+
+def test_one_stall_does_not_end_the_bookmarks(monkeypatch):
+    monkeypatch.setattr(_budget, "SHARE", 0.01)
+    clock = iter([0, 1, 61, 62, 62, 122, 123])
+    monkeypatch.setattr(_budget, "time", types.SimpleNamespace(perf_counter=clock.__next__))
+    budget = _budget.Budget()
+    for is_first in (True, False):
+        with budget.spending():
+            pass
+        assert budget.allows(0.1) == is_first
