@@ -14,7 +14,7 @@ class Budget:
     """
 
     def __init__(self) -> None:
-        self._paid_until, self._longest = time.perf_counter(), 0.0
+        self._paid_until, self._longest = time.perf_counter(), 0.2
 
     def allows(self, seconds: float, credit: float = 0) -> bool:
         return (time.perf_counter() - self._paid_until) * SHARE + credit >= seconds
@@ -23,6 +23,6 @@ class Budget:
     def spending(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        # The longest work is free, or one stall of the process would end the bookmarks for hours.
+        # Work costs at most the longest so far, or one stall would end the bookmarks for hours.
         due, self._longest = sorted([time.perf_counter() - start, self._longest])
         self._paid_until += due / SHARE
