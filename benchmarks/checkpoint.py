@@ -21,6 +21,7 @@ from measure import Stalls, epoch_time, in_turns, report, seconds, small_cnn
 
 import kerasx
 from kerasx._model._arrays import view
+from kerasx._resume._fits_so_far import by_folder
 from kerasx._storage import _paths
 from kerasx._storage._writer import Writer
 from kerasx.callbacks import ModelCheckpoint, StopAt
@@ -121,6 +122,7 @@ def uploads() -> None:
     """All that ten saves and a restart send, to the size of the frozen weights."""
     with bucket() as options, Relay(int(options["endpoint_url"].rpartition(":")[2])) as relay:
         for epochs in (5, 10):
+            by_folder.clear()  # The `fit` is as a new process's.
             model = wide_model(6, frozen=5)
             model.layers[-1].kernel.trainable = False
             save = ModelCheckpoint(
@@ -204,6 +206,7 @@ class FirstBatch(keras.callbacks.Callback):
 
 def timed_fit(like: keras.Model, data: tuple, folder: str, last: object) -> float:
     """The time from `on_train_begin` on, for a new model: as in a new process."""
+    by_folder.clear()
     model, marks = keras.models.clone_model(like), []
     model.compile_from_config(like.get_compile_config())
     began = keras.callbacks.LambdaCallback(
