@@ -8,6 +8,7 @@ from kerasx._fit._clock import Clock
 from kerasx._resume._destination import Destination
 from kerasx._resume._fits_so_far import FitsSoFar
 from kerasx._resume._plan import CALLBACK, Action, Difference, Plan
+from kerasx._resume._settings import FROZEN
 from kerasx._state._mismatch import some
 
 PASSING_OVER = (
@@ -30,8 +31,8 @@ def listed(differences: Sequence[Difference]) -> str:
 
 def _is_told_by_layer(difference: Difference, names: set[str]) -> bool:
     name, old, new = difference
-    has_other_flag_only = str(old).replace(", frozen", "") == str(new).replace(", frozen", "")
-    return has_other_flag_only and f"{name.rpartition('/')[0]}.trainable" in names
+    before, now = (str(each).replace(f", {FROZEN}", "") for each in (old, new))
+    return before == now and f"{name.rpartition('/')[0]}.trainable" in names
 
 
 def _text(difference: Difference) -> str:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import keras
-
 from kerasx import _keras
 from kerasx._fit._callback import FitCallback
 from kerasx._fit._hooks import Logs
@@ -69,8 +67,10 @@ class FreezeSchedule(FitCallback):
         """Describes the stages by what they match, as automatic names differ between starts."""
         model = self._fit.model
         frozen, excluded = self._match(_patterns.layer_paths(model))
-        parts = [f"{epoch}: {_outline(model, each)}" for epoch, each in frozen.items()]
-        parts += [f"exclude: {_outline(model, excluded)}"] * bool(self.exclude)
+        layers = _places.layer_places(model)
+        every = {**layers, **_places.variable_places(layers)}
+        parts = [f"{epoch}: {_outline(every, each)}" for epoch, each in frozen.items()]
+        parts += [f"exclude: {_outline(every, excluded)}"] * bool(self.exclude)
         return "{" + ", ".join(parts + ["batch_norm"] * bool(self.batch_norm)) + "}"
 
     def _kerasx_repeat_stages(self) -> None:
@@ -130,11 +130,9 @@ class FreezeSchedule(FitCallback):
             )
 
 
-def _outline(model: keras.Model, match: Match) -> str:
+def _outline(every: Mapping[str, Any], match: Match) -> str:
     """Returns the places of the outermost layers and variables that are matched."""
-    layers = _places.layer_places(model)
     ids = set(map(id, [*match.layers.values(), *match.variables.values()]))
-    every = {**layers, **_places.variable_places(layers)}
     places = {place for place, each in every.items() if id(each) in ids}
     outer = (n for n in every if n in places and not (n and n.rpartition("/")[0] in places))
     return f"[{', '.join(map(_places.readable, outer))}]"
